@@ -1,0 +1,51 @@
+"""See which tensors survive between notebook cells, who holds them, and get the memory back.
+
+In a notebook, run `%load_ext nbmem`. The names in `__all__` are the public API; every submodule is private.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbmem.api import Finding, NbmemError, Report, cells, cleanup, read_snapshot, report, track, undo, why
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "NbmemError",
+    "Report",
+    "cells",
+    "cleanup",
+    "read_snapshot",
+    "report",
+    "track",
+    "undo",
+    "why",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nbmem' has no attribute {name!r}")
+    from nbmem import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from nbmem.ipython import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from nbmem.ipython import extension
+
+    extension.unload(shell)

@@ -1,0 +1,182 @@
+"""Single changes. Each knows its cut before it is made, which is what makes predictions exact."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbmem.actions.restores import IntoContainer, IntoGradient, IntoSlot, Restore
+from nbmem.adapters import arrays, tensors
+from nbmem.adapters.inventory import Inventory
+from nbmem.adapters.scope import UNDERSCORES
+from nbmem.heap import inert
+from nbmem.heap.slots import MISSING, Slot
+from nbmem.heap.terms import Cut, Kind, Root
+
+
+@dataclass(eq=False)
+class Change:
+    cut: Cut
+    apply: Callable[[], object]
+    restores: list[Restore] = field(default_factory=list)
+    allocates: dict[str, int] = field(default_factory=dict)  # for copies, by device
+    rescues_models: bool = False  # what it drops cannot be put back, so models in there are saved by name
+
+
+def drop_root(root: Root) -> Change:
+    """Remove a name, an output, or a reference to the last traceback."""
+    slot, kind, cut = root.slot, root.owner.kind, Cut(roots=frozenset([root]))
+    assert slot is not None
+    if kind is Kind.TRACEBACK:
+        # IPython and pdb ask whether `sys.last_traceback` exists, and expect their own attributes to.
+        is_sys = slot.container is vars(sys)
+        return Change(cut, functools.partial(_remove if is_sys else _blank, slot), rescues_models=True)
+    if kind is Kind.HISTORY and (slot.key in UNDERSCORES or slot.key == "result"):
+        # IPython stops updating `_` unless its three copies of it stay the same object.
+        only_here = [Restore("output", slot.read())] if root.path == root.owner.name else []
+        return Change(cut, functools.partial(slot.write, None if slot.key == "result" else ""), only_here)
+    quiet = kind is Kind.UNDO or (kind is Kind.HISTORY and root.path != root.owner.name)
+    return Change(
+        cut, functools.partial(_remove, slot), [IntoSlot(root.path, slot.read(), slot, True, quiet)]
+    )
+
+
+def _remove(slot: Slot) -> None:
+    if slot.read() is not MISSING:
+        slot.delete()
+
+
+def _blank(slot: Slot) -> None:
+    slot.write(None)
+
+
+def slots_of(inventory: Inventory, parent: int, child: int) -> list[Slot] | None:
+    """Where `parent` holds `child`, or None if one of those places cannot be changed."""
+    slots = [slot for _, slot in inventory.snapshot.paths.steps(parent, child)]
+    return None if None in slots else [slot for slot in slots if slot]
+
+
+def blank_edge(inventory: Inventory, parent: int, child: int, label: str) -> Change | None:
+    """Put None where `parent` holds `child`."""
+    slots = slots_of(inventory, parent, child)
+    if slots is None:
+        return None
+    restores: list[Restore] = [IntoSlot(label, inventory.objects[child], slot, False) for slot in slots]
+    return Change(Cut(edges=frozenset([(parent, child)])), lambda: [_blank(slot) for slot in slots], restores)
+
+
+def replace(
+    inventory: Inventory, node: int, make: Callable[[], Any], kept: Collection[int], label: str | None = None
+) -> Change | None:
+    """Put a new object, which holds `kept`, wherever the user holds `node`. With a `label`, undo reverts it."""
+    heap = inventory.heap
+    roots = [root for root in heap.roots_at.get(node, ()) if root.owner.kind is Kind.NAME and root.slot]
+    slots, edges = [root.slot for root in roots if root.slot], set()
+    for parent in set(heap.parents[node]):
+        if found := slots_of(inventory, parent, node):
+            slots += found
+            edges.add((parent, node))
+    if not slots:
+        return None
+
+    def apply() -> None:
+        new = make()
+        for slot in slots:
+            if slot.read() is inventory.objects[node]:
+                slot.write(new)
+
+    restores: list[Restore] = [
+        IntoSlot(label, inventory.objects[node], slot, False) for slot in slots if label
+    ]
+    return Change(Cut(frozenset(roots), frozenset(edges), frozenset(kept)), apply, restores)
+
+
+def thin_tuple(inventory: Inventory, node: int, children: Collection[int], label: str) -> Change | None:
+    """Replace a tuple by one that has None in place of `children`."""
+    old, dropped = inventory.objects[node], {id(inventory.objects[child]) for child in children}
+    items = [None if id(item) in dropped else item for item in tuple.__iter__(old)]
+    kept = set(inventory.heap.kids[node]).difference(children)
+    return replace(inventory, node, lambda: tuple.__new__(type(old), items), kept, label)
+
+
+def remove_items(inventory: Inventory, node: int, label: str, only: Collection[int] | None = None) -> Change:
+    """Take everything, or `only` some children, out of a list, deque, set or dict."""
+    container = inventory.objects[node]
+    is_dict = inert.is_a(container, dict)
+    base: Any = next(cls for cls in (dict, list, deque, set) if inert.is_a(container, cls))
+    pairs = list(dict.items(container) if is_dict else enumerate(base.__iter__(container)))
+    wanted = None if only is None else {id(inventory.objects[child]) for child in only}
+    gone = [(key, item) for key, item in pairs if wanted is None or id(item) in wanted]
+    children = inventory.nodes(
+        obj for pair in gone for obj in (pair if is_dict and only is None else pair[1:])
+    )
+
+    def apply() -> None:
+        if len(gone) == len(pairs):
+            container.clear()
+            return
+        for key, item in reversed(gone):
+            container.discard(item) if base is set else Slot(container, key).delete()
+
+    edges = frozenset((node, child) for child in children)
+    return Change(Cut(edges=edges), apply, [IntoContainer(label, gone, container)])
+
+
+def drop_gradient(inventory: Inventory, parameter: int, label: str | None) -> Change:
+    """With a `label`, undo brings it back."""
+    tensor = inventory.objects[parameter]
+    gradient = tensors.grad(tensor)
+    edges = frozenset((parameter, node) for node in inventory.nodes([gradient]))
+    restores: list[Restore] = [IntoGradient(label, gradient, tensor)] if label else []
+    return Change(Cut(edges=edges), functools.partial(setattr, tensor, "grad", None), restores)
+
+
+def stand_alone(inventory: Inventory, node: int, copy_values: bool, device: Any = None) -> Change | None:
+    """Give a tensor the same values with no graph and no base. `copy_values` lets go of its storage too."""
+    heap, tensor = inventory.heap, inventory.objects[node]
+    base = tensors.field(tensor, "_base")
+    links = inventory.nodes([base, tensors.grad_fn(tensor)])
+    storages = {kid for kid in heap.kids[node] if kid in inventory.storages}
+    if base is None and not copy_values:
+        return Change(Cut(edges=frozenset((node, link) for link in links)), tensors.field(tensor, "detach_"))
+
+    def make() -> Any:
+        detached = tensors.field(tensor, "detach")()
+        return detached.to(device or detached.device, copy=True) if copy_values else detached
+
+    if tensors.can_swap(tensor):  # it keeps its identity, so this works inside tuples and closures too
+        edges = frozenset((node, kid) for kid in links | (storages if copy_values else set()))
+        change: Change | None = Change(Cut(edges=edges), lambda: tensors.swap(tensor, make()))
+    else:
+        change = replace(inventory, node, make, () if copy_values else storages)
+    if change and copy_values:
+        change.allocates = {
+            tensors.device_name(device or tensors.field(tensor, "device")): tensors.shown_bytes(tensor)
+        }
+    return change
+
+
+def copy_array(inventory: Inventory, node: int, frame: int | None) -> Change | None:
+    """Replace a view by a copy. `frame` is the pandas object that it belongs to, if any."""
+    view = inventory.objects[node]
+    shown = inventory.nodes(item for _, item in arrays.elements(view))
+    if frame is None:
+        change = replace(inventory, node, lambda: copy.copy(view), shown)
+    else:
+        edges = frozenset((parent, node) for parent in inventory.heap.parents[node])
+        change = Change(
+            Cut(edges=edges, kept=frozenset(shown)), lambda: arrays.unshare(inventory.objects[frame])
+        )
+    if change:
+        change.allocates = {"cpu": arrays.field(view, "nbytes")}
+    return change
+
+
+def call(function: Callable[[], object], parent: int, children: Collection[int]) -> Change:
+    """Have an object let go of `children` in its own way, which undo cannot reverse."""
+    return Change(Cut(edges=frozenset((parent, child) for child in children)), function, rescues_models=True)

@@ -1,0 +1,1 @@
+"""What torch, NumPy and IPython hide from the garbage collector. Private attributes stay in here."""

@@ -1,0 +1,86 @@
+"""The reader for NumPy arrays, and so for pandas."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from typing import Any
+
+from nbmem.heap import inert
+from nbmem.heap.terms import Extent, Reader
+
+_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, type(None))))
+
+
+def array_type() -> Any:
+    return inert.loaded("numpy", "ndarray")
+
+
+def field(array: Any, name: str) -> Any:
+    """An array's attribute, bypassing whatever its subclass defines."""
+    return getattr(array_type(), name).__get__(array)
+
+
+def is_pandas(obj: object) -> bool:
+    return inert.class_module(type(obj)).partition(".")[0] == "pandas"
+
+
+def is_table(obj: object) -> bool:
+    """A pandas DataFrame or Series."""
+    return is_pandas(obj) and inert.attribute(obj, "_mgr") is not None
+
+
+def unshare(table: Any) -> None:
+    """Give a DataFrame or Series its own copy of its values, in place."""
+    table._update_inplace(table.copy(deep=True))
+
+
+def plain(array: Any) -> Any:
+    """A view that is a bare ndarray. It keeps `array` alive, so do not store it."""
+    return array_type().view(array, array_type())
+
+
+def elements(array: Any) -> list[tuple[str, Any]]:
+    """(step in a path, object) for what an object array shows, numbers and text aside."""
+    if field(array, "dtype").kind != "O":
+        return []
+    items = plain(array).ravel().tolist()
+    if _ATOMS.issuperset(map(id, map(type, items))):
+        return []
+    step = "[{}]" if field(array, "ndim") == 1 else ".flat[{}]"
+    return [(step.format(at), item) for at, item in enumerate(items) if id(type(item)) not in _ATOMS]
+
+
+class ArrayReader(Reader):
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        base = field(obj, "base")
+        edges = elements(obj) if field(obj, "flags").owndata else []
+        return edges if base is None else [(".base", base), *edges]
+
+    def extent(self, obj: Any) -> Extent | None:
+        nbytes, base, tensor_type = (
+            field(obj, "nbytes"),
+            field(obj, "base"),
+            inert.loaded("torch._C", "TensorBase"),
+        )
+        if not nbytes or inert.is_a(base, (array_type(), tensor_type or ())):
+            return None
+        if field(obj, "flags").owndata:
+            return Extent("cpu", self.start(obj), nbytes, own=True)
+        # Bytes and maps go with the array if nothing else holds them. Of other lenders nothing is known.
+        alone = sys.getrefcount(base) <= 3 + (inert.attribute(obj, "_mmap") is base)
+        certain = alone and inert.is_exactly(base, (bytes, bytearray, mmap.mmap))
+        # A broadcast or strided array spans other bytes than its `nbytes` says.
+        reaches = [
+            stride * (n - 1) for n, stride in zip(field(obj, "shape"), field(obj, "strides"), strict=True)
+        ]
+        first = self.start(obj) + sum(step for step in reaches if step < 0)
+        span = sum(map(abs, reaches)) + field(obj, "itemsize")
+        return Extent("cpu", first, span, own=False, certain=certain)
+
+    def start(self, obj: Any) -> int:
+        return int(field(obj, "__array_interface__")["data"][0])
+
+
+def reader_for(cls: type) -> Reader | None:
+    return ArrayReader() if issubclass(cls, array_type() or ()) else None

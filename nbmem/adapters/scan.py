@@ -1,0 +1,139 @@
+"""One look at the whole process: forward walk, census of strays, audit, backward walk."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nbmem.adapters import arrays, spelling, tensors
+from nbmem.adapters.scope import Scope
+from nbmem.heap import buffers, census, frames, inert
+from nbmem.heap.graph import Heap
+from nbmem.heap.paths import Paths
+from nbmem.heap.referrers import Climb
+from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.walk import Walk
+from nbmem.history import Birth, History
+from nbmem.meters import host, malloc
+from nbmem.wording import KIB, MIB
+
+_WORTH_EXPLAINING = 256 * KIB  # each step of the backward walk is a pass over the whole heap
+_WORTH_A_SEARCH = 4 * MIB
+
+
+@dataclass
+class Snapshot:
+    """Live objects, so it must not outlast the call that took it."""
+
+    scope: Scope
+    heap: Heap
+    paths: Paths
+    births: dict[int, Birth]  # by buffer node
+    lenders: dict[int, int]  # node -> the node whose memory it borrows
+    live_pools: set[tuple[int, ...]]
+    subject: int | None
+
+
+@contextlib.contextmanager
+def holding_still() -> Iterator[None]:
+    """Take and read snapshots inside this. A collection halfway would free what is being explained."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with tensors.quietly():
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def scan(
+    scope: Scope, history: History, subject: list[object] | None = None, own_references: int = 0
+) -> Snapshot:
+    """`subject` hands over one more object to explain, which nbmem's callers hold `own_references` times."""
+    walk = scope.new_walk()
+    _add_roots(walk, scope)
+    subject_node = walk.add(subject.pop(), always=True) if subject else None
+    walk.drain()
+    if subject_node is not None:
+        walk.discount(subject_node, own_references)
+    live_pools = add_strays(walk)
+    _add_stray_arrays(walk, history)
+
+    climb = Climb(walk, scope.places(), [id(scope.caller)])
+    pinned = climb.explain(_WORTH_EXPLAINING, subject_node)
+    readable = tensors.loaded_torch() is not None and tensors.calibration().malloc_is_readable
+    heap = Heap(walk, buffers.resolve(walk, climb.lenders, readable), pinned, subject_node)
+    births = _date(walk, climb.lenders, history)
+    paths = Paths(heap, spelling.cost, spelling.shorten)
+    return Snapshot(scope, heap, paths, births, climb.lenders, live_pools, subject_node)
+
+
+def _add_roots(walk: Walk, scope: Scope) -> None:
+    for owner, path, slot in scope.entries():
+        walk.add_root(owner, path, slot.read(), slot)
+    for name, value in frames.local_variables(scope.caller).items() if scope.caller else ():
+        walk.add_root(Owner(Kind.LOCAL, name), name, value)
+    # The interpreter holds a result or an error that is on its way out, but only for the moment.
+    passing = list(scope.in_flight.values())
+    if "error" in scope.in_flight:
+        passing.append(scope.in_flight["error"].__traceback__)
+        while passing[-1] is not None:
+            passing.append(passing[-1].tb_next)
+    for node in map(walk.add, passing):
+        if node is not None:
+            walk.discount(node, sys.maxsize)
+
+
+def add_strays(walk: Walk) -> set[tuple[int, ...]]:
+    """Add what no name reaches. Models and the user's own objects give the backward walk a head start."""
+    torch = tensors.loaded_torch()
+    if torch is None:
+        return set()
+    holders = (torch._C.TensorBase, torch._C.StorageBase, torch.nn.Module, torch.optim.Optimizer)
+    pools = tuple(filter(None, (inert.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool"))))
+    live_pools = set()
+    for obj in census.instances(inert.subclasses(*holders, *pools)):
+        if inert.is_a(obj, pools):
+            with contextlib.suppress(RuntimeError):  # a graph that has captured nothing has no pool
+                live_pools.add(
+                    tuple(pools[0].pool(obj) if inert.is_a(obj, pools[0]) else pools[1].id.__get__(obj))
+                )
+        else:
+            walk.add(obj)
+    walk.drain()
+    return live_pools
+
+
+def _add_stray_arrays(walk: Walk, history: History) -> None:
+    """The collector does not list arrays, so search for them, but only when RAM in use is unexplained."""
+    if arrays.array_type() is None:
+        return
+    found_bytes = sum(e.nbytes for e in walk.extents.values() if e.device == "cpu" and e.own)
+    level = (malloc.in_use() or host.resident()) - found_bytes
+    known = history.array_free_level
+    if known is not None and level < known + _WORTH_A_SEARCH:
+        history.array_free_level = min(known, level)
+        return
+    found, containers = census.untracked(inert.subclasses(arrays.array_type()))
+    found += census.instances(inert.subclasses(arrays.array_type()))  # subclasses are listed
+    before = set(walk.extents)
+    for obj in (*found, *containers):
+        walk.add(obj)
+    walk.drain()
+    stray_bytes = sum(walk.extents[node].nbytes for node in walk.extents.keys() - before)
+    history.array_free_level = level if stray_bytes < MIB else None
+
+
+def _date(walk: Walk, lenders: dict[int, int], history: History) -> dict[int, Birth]:
+    history.births.forget_unwatched(history.births.stamps.keys() - walk.index.keys())
+    births = {
+        node: history.births.stamp(walk.objects[node], extent.address, extent.nbytes, extent.watchable)
+        for node, extent in walk.extents.items()
+    }
+    for borrower, lender in lenders.items():  # tracking may have seen only the borrower
+        births[lender] = min(births[lender], births[borrower], key=lambda birth: birth.serial)
+    return births

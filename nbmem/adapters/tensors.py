@@ -1,0 +1,217 @@
+"""Readers for tensors, storages and autograd nodes. Use them inside `quietly()`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from nbmem.heap import inert
+from nbmem.heap.terms import Extent, Reader
+from nbmem.meters import malloc
+
+SAVED = "_raw_saved_"
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(("torch.sparse_csc", "torch.sparse_bsc"), ("ccol_indices", "row_indices", "values")),
+}
+
+
+def loaded_torch() -> Any:
+    """torch, if the user has finished importing it."""
+    return sys.modules["torch"] if inert.loaded("torch", "optim") else None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Turn off the `__torch_function__` and `__torch_dispatch__` of subclasses and modes."""
+    torch = loaded_torch()
+    if torch is None:
+        yield
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Make ordinary tensors, even if the user has `inference_mode` on."""
+    torch = loaded_torch()
+    with torch.inference_mode(False) if torch else contextlib.nullcontext():
+        yield
+
+
+def field(tensor: Any, name: str) -> Any:
+    """A tensor's attribute or bound method, bypassing whatever its subclass defines."""
+    return getattr(sys.modules["torch"]._C.TensorBase, name).__get__(tensor)
+
+
+def grad_fn(tensor: Any) -> Any:
+    try:
+        return field(tensor, "grad_fn")
+    except RuntimeError:  # a view whose base was modified in place
+        return None
+
+
+def grad(tensor: Any) -> Any:
+    # Asking any other tensor for its gradient gives a warning.
+    return field(tensor, "grad") if field(tensor, "is_leaf") or field(tensor, "retains_grad") else None
+
+
+def is_strided(tensor: Any) -> bool:
+    return str(field(tensor, "layout")) == "torch.strided" and not field(tensor, "is_nested")
+
+
+def device_name(device: Any) -> str:
+    return "cpu" if device.type == "cpu" else str(device)
+
+
+def shown_bytes(tensor: Any) -> int:
+    """The size that a copy would have."""
+    return int(field(tensor, "numel")() * field(tensor, "element_size")())
+
+
+class Calibration(NamedTuple):
+    """Whether all the C++ holders of an object share one Python reference, which varies by version."""
+
+    tensor: int
+    storage: int
+    node: int
+    malloc_is_readable: bool
+
+
+@functools.cache
+def calibration() -> Calibration:
+    torch = loaded_torch()
+    with quietly(), torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.empty(4096, device="cpu", dtype=torch.float32, requires_grad=True)
+        result = leaf.view(-1)  # saves nothing, so no saved-tensor hook of the user's runs
+        storage, node = leaf.untyped_storage(), result.grad_fn
+        readable = malloc.is_whole_allocation(storage.data_ptr(), storage.nbytes())
+        held = [sys.getrefcount(leaf), sys.getrefcount(storage), sys.getrefcount(node)]
+        del result
+        node_drop = held[2] - sys.getrefcount(node)
+        del node
+        tensor_drop = held[0] - sys.getrefcount(leaf)
+        del leaf
+        return Calibration(tensor_drop, held[1] - sys.getrefcount(storage), node_drop, readable)
+
+
+class TensorReader(Reader):
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        edges = [("._base", field(obj, "_base")), (".grad", grad(obj)), (".grad_fn", grad_fn(obj))]
+        try:
+            edges.append(("", field(obj, "untyped_storage")()))
+        except (RuntimeError, NotImplementedError):
+            with contextlib.suppress(RuntimeError, NotImplementedError):
+                for part in _SPARSE_PARTS.get(str(field(obj, "layout")), ()):
+                    inner = field(field(obj, "data"), part)()
+                    edges.append((f".{part}()", field(inner, "untyped_storage")()))
+        return [edge for edge in edges if edge[1] is not None]
+
+    def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
+        others: int = field(obj, "_use_count")() - 1
+        return others - calibration().tensor if others else 0
+
+    def extent(self, obj: Any) -> Extent | None:
+        if not field(obj, "is_mkldnn"):
+            return None
+        mkldnn = sys.modules["torch"].ops.mkldnn  # these have no storage, and their aliases are invisible
+        return Extent("cpu", mkldnn.data_ptr(obj), mkldnn._nbytes(obj), own=False, certain=False)
+
+    def start(self, obj: Any) -> int | None:
+        try:
+            has_memory = StorageReader().extent(field(obj, "untyped_storage")())
+            return int(field(obj, "data_ptr")()) if has_memory else None
+        except (RuntimeError, NotImplementedError):
+            return None
+
+
+class StorageReader(Reader):
+    def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
+        core = sys.modules["torch"]._C
+        if hasattr(core, "_storage_Use_Count"):
+            others: int = core._storage_Use_Count(core.StorageBase._cdata.__get__(obj)) - 1
+        else:
+            others = hidden_edges_in
+        return others - calibration().storage if others else 0
+
+    def extent(self, obj: Any) -> Extent | None:
+        base = sys.modules["torch"]._C.StorageBase
+        device = base.device.__get__(obj)
+        if device.type == "meta":  # fake tensors too
+            return None
+        try:
+            address, nbytes = base.data_ptr(obj), base.nbytes(obj)
+        except RuntimeError:  # a wrapper subclass, whose bytes are in the tensors that it wraps
+            return None
+        if not address or not nbytes:
+            return None
+        name = device_name(device)
+        # `torch.from_file` gives storages that claim to be resizable, so ask about files as well.
+        own = base.resizable(obj) and not (name == "cpu" and base._get_filename(obj))
+        return Extent(name, address, nbytes, own=own, watchable=True)
+
+    def start(self, obj: Any) -> int | None:
+        extent = self.extent(obj)
+        return extent.address if extent else None
+
+
+class NodeReader(Reader):
+    """An autograd node. Saved tensors are read raw: unpacking them would rerun checkpointed code."""
+
+    def __init__(self, cls: type, is_custom: bool) -> None:
+        self._name = inert.class_name(cls)
+        self._is_custom = is_custom
+        self._fields = inert.class_vars(sys.modules["torch"]._C._FunctionBase if is_custom else cls)
+        self._saved = [name for name in self._fields if name.startswith(SAVED)]
+
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        edges = [(" -> parameter", obj.variable)] if self._name == "AccumulateGrad" else []
+        for name in self._saved:
+            with contextlib.suppress(RuntimeError):  # freed by backward()
+                saved = self._fields[name].__get__(obj)
+                step = f" -> {name.removeprefix(SAVED)} saved by {self._name}"
+                for each in saved if type(saved) is tuple else (saved,):
+                    edges += [(step, getattr(each, part, None)) for part in ("data", "unpack_hook")]
+        with contextlib.suppress(RuntimeError):
+            edges += [("", node) for node, _ in self._fields["next_functions"].__get__(obj)]
+        return [edge for edge in edges if edge[1] is not None]
+
+    def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
+        # No count of a node's C++ holders is exposed, so take those that were seen.
+        shared = self._is_custom or calibration().node
+        return hidden_edges_in - int(bool(shared and hidden_edges_in))
+
+
+def reader_for(cls: type) -> Reader | None:
+    torch = loaded_torch()
+    if torch is None:
+        return None
+    core = torch._C
+    if issubclass(cls, core.TensorBase):
+        return TensorReader()
+    if issubclass(cls, core.StorageBase):
+        return StorageReader()
+    if issubclass(cls, core._FunctionBase):
+        return NodeReader(cls, is_custom=True)
+    is_builtin = not inert.class_flags(cls) & inert.HEAP_TYPE
+    if is_builtin and {"next_functions", "register_prehook"} <= inert.class_vars(cls).keys():
+        return NodeReader(cls, is_custom=False)
+    return None
+
+
+def can_swap(tensor: Any) -> bool:
+    """Whether `swap` is safe: nothing in C++ may be pointing at the tensor."""
+    torch = sys.modules["torch"]
+    return type(tensor) is torch.Tensor and tensor._use_count() == 1 and not weakref.getweakrefs(tensor)
+
+
+def swap(tensor: Any, other: Any) -> None:
+    """Give `tensor` the contents of `other`. Every reference to it, and its attributes, stay valid."""
+    vars(other).update(vars(tensor))
+    sys.modules["torch"].utils.swap_tensors(tensor, other)

@@ -1,0 +1,140 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbmem import render, survey
+from nbmem.errors import NbmemError
+from nbmem.records import Cells, Cleanup, Explanation, Finding, Holder, Report, Tracked, Undo
+from nbmem.render import shown
+from nbmem.session import session
+
+__all__ = [
+    "Finding",
+    "NbmemError",
+    "Report",
+    "cells",
+    "cleanup",
+    "read_snapshot",
+    "report",
+    "track",
+    "undo",
+    "why",
+]
+
+
+def report() -> Report:
+    """Where all memory is now: `.devices`, `.holders` and `.findings`. It frees nothing.
+
+    It sees torch tensors and NumPy arrays. Other memory, such as lists of strings, is `unattributed`.
+    """
+    return session.report()
+
+
+def _references_from_the_caller(obj: object) -> int:
+    """Whether a call leaves its argument on the caller's stack, which depends on the version of Python."""
+    box = [obj]
+    del obj
+    control = [object()]
+    return sys.getrefcount(box[0]) - sys.getrefcount(control[0])
+
+
+def why(obj: object) -> Explanation:
+    """The `.paths` that hold `obj` or its buffers, and what dropping each would free."""
+    box = [obj]
+    del obj
+    return session.why(box, own_references=_references_from_the_caller(object()))
+
+
+def cleanup(
+    *targets: str | Finding, stale: bool = False, dry_run: bool = False, undo: bool = True
+) -> Cleanup:
+    """Free memory, and say what was predicted and what was measured.
+
+    With no target it takes only the safe findings; `stale` adds stale models. A target is a variable's name
+    or a finding. What it removes is saved to disk for `undo()`, unless `undo` is False. Every cleanup also
+    collects garbage and empties the allocators' caches.
+    """
+    resolved = [shown.finding(each) if type(each) is int else each for each in targets]
+    wrong = [type(each).__name__ for each in resolved if not issubclass(type(each), (str, Finding))]
+    del targets
+    if wrong:
+        del resolved  # or the traceback of this very error would hold the model
+        raise NbmemError(
+            f"cleanup() takes names and findings, not a {wrong[0]}. Quote the name: cleanup('model')."
+        )
+    return session.cleanup(resolved, stale, dry_run, undo)
+
+
+def undo() -> Undo:
+    """Bring back what the last cleanup removed. Call it again for the one before."""
+    return session.undo()
+
+
+def cells() -> Cells:
+    """The change, peak and time of each cell since `%load_ext nbmem` (the last 10,000 of them)."""
+    return Cells(session.history.cells)
+
+
+def read_snapshot(path: str | os.PathLike[str]) -> Report:
+    """The breakdown of a file from `torch.cuda.memory._dump_snapshot`. It runs no code from the file."""
+    return survey.report_from_file(path, session.settings.threshold)
+
+
+class Tracking:
+    """What `track()` gives. When the block has ended, it stands for its `result`."""
+
+    def __init__(self) -> None:
+        self._result: Tracked | None = None
+
+    @property
+    def result(self) -> Tracked:
+        if self._result is None:
+            raise NbmemError("The result is only ready after the `with nbmem.track()` block. Read it there.")
+        return self._result
+
+    @property
+    def survivors(self) -> tuple[Holder, ...]:
+        return self.result.survivors
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.result.findings
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.result.to_dict()
+
+    def __repr__(self) -> str:
+        return repr(self._result) if self._result else "<nbmem.track(): still running>"
+
+    def _repr_html_(self) -> str | None:
+        return self._result._repr_html_() if self._result else None
+
+
+@contextlib.contextmanager
+def track(*, show: bool = True) -> Iterator[Tracking]:
+    """`%%memtrack` for scripts and tests. The report comes even if the block raises.
+
+    with nbmem.track(show=False) as tracked:
+        validate()
+    assert not [finding for finding in tracked.findings if finding.verdict == "leak"]
+    """
+    tracking, baseline = Tracking(), session.start_tracking()
+    try:
+        yield tracking
+    except BaseException as error:
+        session.in_flight["error"] = error
+        raise
+    finally:
+        try:
+            run = baseline.gauge.stop(session.cell, failed="error" in session.in_flight)
+            tracking._result = session.finish_tracking(baseline, run)
+        finally:
+            session.in_flight.clear()
+        if show:
+            render.show(tracking._result)

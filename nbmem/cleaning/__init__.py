@@ -1,0 +1,1 @@
+"""Cleanup: plan, save for undo, apply, weigh."""

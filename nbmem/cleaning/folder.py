@@ -1,0 +1,83 @@
+"""The private folder for saved copies: on a real disk, and gone when the kernel ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import glob
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from nbmem.errors import NbmemError
+
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+_NAME = re.compile(r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+")
+_ABANDONED_AFTER = 14 * 24 * 3600  # for the folders of other hosts, whose processes cannot be seen
+
+
+def _places(chosen: str) -> list[Path]:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.join("~", ".cache")
+    usual = [
+        os.path.join(cache, "nbmem"),
+        tempfile.gettempdir(),
+        *(["/var/tmp"] if os.name == "posix" else []),
+    ]
+    return [Path(os.path.expanduser(place)) for place in ([chosen] if chosen else usual)]
+
+
+def create(chosen: str) -> Path:
+    """A new folder that only the user can read, inside `chosen` or else the first usual place that works."""
+    problems = []
+    for place in _places(chosen):
+        if is_in_ram(place):
+            problems.append(f"{place} is in RAM")
+            continue
+        try:
+            place.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder = Path(
+                tempfile.mkdtemp(prefix=f"undo-{socket.gethostname()}-{os.getpid()}-", dir=place.resolve())
+            )
+        except OSError as error:
+            problems.append(f"{place}: {error.strerror}")
+            continue
+        (folder / ".nbmem").touch(0o600)
+        atexit.register(_remove_own, folder, os.getpid())
+        sweep(chosen)
+        return folder
+    raise NbmemError(
+        f"there is no folder to save to ({'; '.join(problems)}). Set one with %config Nbmem.undo_folder = PATH"
+    )
+
+
+def is_in_ram(path: Path) -> bool:
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _IN_RAM
+
+
+def _remove_own(folder: Path, pid: int) -> None:
+    if os.getpid() == pid:  # and not a forked worker
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def sweep(chosen: str) -> None:
+    """Remove the folders of kernels that were killed."""
+    for folder in (
+        Path(path)
+        for place in _places(chosen)
+        for path in glob.glob(os.path.join(glob.escape(str(place)), "undo-*"))
+    ):
+        name = _NAME.fullmatch(folder.name)
+        with contextlib.suppress(OSError):
+            if name and (folder / ".nbmem").exists():
+                is_here = name["host"] == socket.gethostname()
+                is_old = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER
+                if not psutil.pid_exists(int(name["pid"])) if is_here else is_old:
+                    shutil.rmtree(folder)

@@ -1,0 +1,204 @@
+"""From what the user asked for to changes and a prediction. Plans come from a fresh look, never an old one."""
+
+from __future__ import annotations
+
+import types
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbmem import wording
+from nbmem.actions import changes
+from nbmem.actions.changes import Change
+from nbmem.actions.restores import IntoSlot, Restore
+from nbmem.adapters import models
+from nbmem.errors import NbmemError, suggestion
+from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names
+from nbmem.findings.remedies import with_disposables
+from nbmem.heap import frames, inert
+from nbmem.heap.slots import Slot
+from nbmem.heap.terms import Cut, Kind, Owner, Root
+from nbmem.heap.walk import reach
+from nbmem.records import Finding
+from nbmem.survey import Survey
+
+
+@dataclass
+class Plan:
+    steps: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    restores: list[Restore] = field(default_factory=list)
+    doomed: set[int] = field(default_factory=set)
+    saved: set[int] = field(default_factory=set)  # nodes that undo needs
+    buffers: set[int] = field(default_factory=set)  # those that it frees
+    allocates: Counter[str] = field(default_factory=Counter)
+
+    def add(self, diagnosis: Diagnosis) -> None:
+        if diagnosis.action not in self.steps:
+            self.steps.append(diagnosis.action)
+        self.changes += diagnosis.changes
+
+
+def make_plan(survey: Survey, targets: Sequence[str | Finding], stale: bool, undo: bool) -> Plan:
+    plan, evidence = Plan(), survey.evidence
+    for diagnosis in survey.diagnoses if stale or not targets else ():
+        if diagnosis.action and (diagnosis.safe or (stale and diagnosis.stale and diagnosis.changes)):
+            plan.add(diagnosis)
+    for finding in targets:
+        if isinstance(finding, Finding):
+            _add_finding(plan, survey, finding)
+    removed = [target for target in dict.fromkeys(targets) if isinstance(target, str)]
+    if removed:
+        _add_names(plan, evidence, removed)
+    _predict(plan, evidence, undo)
+    if removed:
+        _warn_of_other_holders(plan, evidence, removed)
+    return plan
+
+
+def plan_for_undo_leftovers(evidence: Evidence) -> Plan:
+    """Move to disk what only the undo stack still holds."""
+    heap = evidence.heap
+    plan = Plan(
+        changes=with_disposables(
+            evidence, heap.sure(heap.buffers_by_mask.get(heap.mask_of(Kind.UNDO) or -1, ())), [Kind.UNDO]
+        )
+    )
+    _predict(plan, evidence, undo=True)
+    return plan
+
+
+def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
+    if finding.action is None:
+        raise NbmemError(f"Finding {finding.number} has no automatic fix. {finding.advice}".replace("`", ""))
+    if finding.verdict == "cache":
+        return  # every cleanup empties the caches
+    diagnosis = survey.diagnosis_for(finding)
+    if diagnosis is None:
+        plan.notes.append(
+            f"Finding {finding.number} ({finding.action.label}) no longer applies, so it was left alone."
+        )
+    else:
+        plan.add(diagnosis)
+
+
+def _add_names(plan: Plan, evidence: Evidence, removed: list[str]) -> None:
+    for name in removed:
+        plan.changes += map(changes.drop_root, _roots_named(evidence, name))
+    plan.steps.append(f"Remove {wording.listing(removed, 6)}")
+    buffers = evidence.heap.freed(
+        Cut.join(
+            cut_of(plan.changes), evidence.heap.cut_of(o for o in evidence.heap.owners if o.kind is Kind.UNDO)
+        )
+    )
+    plan.changes += with_disposables(evidence, buffers, [Kind.UNDO])
+
+
+def _roots_named(evidence: Evidence, name: str) -> list[Root]:
+    heap, scope = evidence.heap, evidence.snapshot.scope
+    owners = [root.owner for root in heap.roots if root.path == name and root.slot]
+    if owners:
+        return [root for root in heap.roots_of[owners[0]] if root.slot]
+    if name in scope.namespace:
+        if scope.shell is not None and name in scope.shell.user_ns_hidden:
+            raise NbmemError(f"{name} belongs to IPython. To drop old outputs, run %memclean with no target.")
+        return [Root(Owner(Kind.NAME, name), name, -1, Slot(scope.namespace, name))]  # a number, say
+    if Owner(Kind.LOCAL, name) in heap.roots_of:
+        raise NbmemError(
+            f"{name} is a local variable, which only its own function can remove: use del {name}."
+        )
+    if not name.isidentifier():
+        raise NbmemError(
+            f"{name} is not a variable's name. Give names or finding numbers; %memreport lists them."
+        )
+    raise NbmemError(
+        f"There is no variable {name}. {suggestion(name, scope.names(), '%memreport lists what holds memory.')}"
+    )
+
+
+def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
+    heap = evidence.heap
+    plan.changes = list({change.cut: change for change in plan.changes}.values())
+    cut = cut_of(plan.changes)
+    cut = Cut(frozenset(root for root in cut.roots if root.node >= 0), cut.edges, cut.kept)
+    plan.doomed = heap.doomed(cut)
+    plan.restores = [restore for change in plan.changes for restore in change.restores]
+    if undo:
+        plan.restores += _rescues(plan, evidence)
+    else:  # an earlier cleanup must still be undoable
+        plan.restores = [restore for restore in plan.restores if is_for_earlier_undo(restore)]
+    plan.saved = _saved_nodes(plan, evidence)
+    # Classes stay in memory for undo, with whatever they hold.
+    classes = frozenset(node for node in plan.saved & plan.doomed if inert.is_a(heap.objects[node], type))
+    if classes:
+        plan.doomed = heap.doomed(Cut.join(cut, Cut(kept=classes)))
+    plan.buffers = heap.sure(plan.doomed) | heap.garbage()
+    for change in plan.changes:
+        plan.allocates.update(change.allocates)
+    if undo and any(
+        evidence.kid_in(node, evidence.graph_nodes & plan.doomed) is not None
+        for node in evidence.results & plan.saved & plan.doomed
+    ):
+        plan.notes.append("Undo brings back the values of tensors, but not their autograd graphs.")
+
+
+def _saved_nodes(plan: Plan, evidence: Evidence) -> set[int]:
+    """What the restores lead to. Frames and autograd graphs cannot be saved."""
+    values = evidence.nodes(value for restore in plan.restores for value in restore.values())
+    unsaved = evidence.where(lambda obj: type(obj) is types.FrameType) | evidence.graph_nodes
+    return reach(values, evidence.heap.kids, avoid=unsaved)
+
+
+def is_for_earlier_undo(restore: Restore) -> bool:
+    return isinstance(restore, IntoSlot) and restore.label.startswith("%memundo")
+
+
+def _rescues(plan: Plan, evidence: Evidence) -> list[Restore]:
+    """Frames cannot be put back. Models and optimizers that only they hold come back under new names."""
+    heap, objects = evidence.heap, evidence.objects
+    dying_frames = sorted(evidence.where(lambda obj: type(obj) is types.FrameType) & plan.doomed)
+    cuts = [change.cut for change in plan.changes if change.rescues_models]
+    lost = heap.below(
+        *dying_frames, *(r.node for c in cuts for r in c.roots), *(kid for c in cuts for _, kid in c.edges)
+    )
+    saved = _saved_nodes(plan, evidence)
+    heavy = reach(heap.sure(plan.doomed), heap.parents)
+    wanted = (
+        (evidence.models | evidence.optimizers | evidence.where(models.is_scheduler))
+        & (lost - saved)
+        & plan.doomed
+        & heavy
+    )
+    labels = {node: heap.title(node).lower() for node in wanted}
+    namespace = evidence.snapshot.scope.namespace
+    # Later frames win: the user's own functions over a library's, and of those the outermost.
+    for frame in sorted(
+        (objects[node] for node in dying_frames),
+        key=lambda f: (f.f_globals is namespace, -len(list(frames.stack(f)))),
+    ):
+        for name, value in frames.local_variables(frame).items():
+            if name != "self" and (node := heap.index.get(id(value))) in labels:
+                labels[node] = name
+    return [Restore(label, objects[node]) for node, label in sorted(labels.items())]
+
+
+def _warn_of_other_holders(plan: Plan, evidence: Evidence, removed: list[str]) -> None:
+    heap = evidence.heap
+    dropped = {root.owner for root in cut_of(plan.changes).roots}
+    reached = heap.below(*(root.node for root in heap.roots if root.path in removed))
+    staying = (reached - plan.doomed) & heap.buffers.keys()
+    others = [owner for owner in heap.owners_of(staying) if owner not in dropped]
+    if others and evidence.heap.size(staying) >= max(1, min(evidence.threshold, heap.size(reached) // 10)):
+        removable = [
+            owner.name for owner in others if owner.kind in (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
+        ]
+        is_enough = len(removable) == len(others) <= 6
+        remedy = (
+            f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: `%memclean {' '.join(removable)}`."
+            if is_enough
+            else f"`%memwhy {removed[0]}` shows how."
+        )
+        plan.notes.append(
+            f"{holding(names(others), 'still hold')} {wording.size(heap.size(staying))} of it. {remedy}"
+        )

@@ -1,0 +1,136 @@
+"""Recipes for tensors, arrays and tables: views stay views, and gradients and hooks stay attached."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from nbmem.adapters import arrays, tensors
+from nbmem.cleaning import streams
+from nbmem.cleaning.rebuild import Recipe, recipe
+from nbmem.heap import inert
+
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Streamed(NamedTuple):
+    """Stands for the bytes of an array with no gaps, which go to the data file."""
+
+    array: Any
+
+
+def tensor_recipe(tensor: Any) -> Recipe:
+    is_leaf = tensors.field(tensor, "is_leaf")
+    hooks = {name: tensors.field(tensor, name) for name in _HOOK_TABLES} if is_leaf else {}
+    state = (dict(inert.instance_vars(tensor)), tensors.grad(tensor) if is_leaf else None, hooks)
+    requires_grad = is_leaf and tensors.field(tensor, "requires_grad")
+    storage = dict(tensors.TensorReader().hidden_edges(tensor)).get("")
+    has_memory = storage is not None and tensors.StorageReader().extent(storage) is not None
+    if not (has_memory and tensors.is_strided(tensor)) or tensors.field(tensor, "is_quantized"):
+        make, arguments = tensor.__reduce_ex__(4)[:2]  # sparse, nested, quantized, wrappers: torch knows how
+        return recipe(make, arguments, _fill_tensor, state)
+    layout = [
+        tensors.field(tensor, name)() for name in ("storage_offset", "size", "stride", "is_conj", "is_neg")
+    ]
+    arguments = (type(tensor), storage, tensors.field(tensor, "dtype"), requires_grad, *layout)
+    return recipe(_new_tensor, arguments, _fill_tensor, state)
+
+
+def _new_tensor(
+    cls: type,
+    storage: Any,
+    dtype: Any,
+    requires_grad: bool,
+    offset: int,
+    size: Any,
+    stride: Any,
+    is_conj: bool,
+    is_neg: bool,
+) -> Any:
+    torch = sys.modules["torch"]
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
+    tensor = torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor
+
+
+def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any]]) -> None:
+    variables, gradient, hooks = state
+    inert.instance_vars(tensor).update(variables)
+    for name, value in {"grad": gradient, **hooks}.items():
+        if value is not None:
+            getattr(sys.modules["torch"]._C.TensorBase, name).__set__(tensor, value)
+
+
+def borrowed_storage_recipe(storage: Any, owner: Any) -> Recipe:
+    """A `from_numpy` storage goes on sharing its array's memory."""
+    return _storage_in, (owner, storage.data_ptr() - arrays.ArrayReader().start(owner), storage.nbytes())
+
+
+def _flat_bytes(owner: Any) -> Any:
+    if inert.is_a(owner, arrays.array_type()):
+        return arrays.plain(owner).ravel("K").view("uint8")
+    return streams.as_bytes(owner).numpy()
+
+
+def _storage_in(owner: Any, offset: int, nbytes: int) -> Any:
+    return sys.modules["torch"].from_numpy(_flat_bytes(owner)[offset : offset + nbytes]).untyped_storage()
+
+
+def array_recipe(array: Any) -> Recipe | None:
+    bare, start = arrays.plain(array), arrays.ArrayReader().start
+    state = (dict(inert.instance_vars(array)), bare.flags.writeable, None)
+    if bare.dtype.kind == "O":
+        return recipe(
+            _new_objects, (type(array), bare.shape), _fill_array, (*state[:2], bare.ravel().tolist())
+        )
+    if bare.dtype.hasobject or not bare.nbytes:
+        return None
+    owner = array
+    while inert.is_a(arrays.field(owner, "base"), arrays.array_type()):
+        owner = arrays.field(owner, "base")
+    base, layout = arrays.field(owner, "base"), (bare.shape, bare.dtype, bare.strides)
+    if inert.is_a(base, inert.loaded("torch._C", "TensorBase") or ()):
+        storage = tensors.field(base, "untyped_storage")()
+        return recipe(
+            _new_view, (type(array), storage, start(array) - storage.data_ptr(), *layout), _fill_array, state
+        )
+    if owner is not array and arrays.field(owner, "flags").owndata:
+        return recipe(
+            _new_view, (type(array), owner, start(array) - start(owner), *layout), _fill_array, state
+        )
+    dense = bare if base is None and owner is array else sys.modules["numpy"].ascontiguousarray(bare)
+    return recipe(_as_class, (type(array), Streamed(dense)), _fill_array, state)
+
+
+def _as_class(cls: type, array: Any) -> Any:
+    return array if cls is arrays.array_type() else array.view(cls)
+
+
+def _new_objects(cls: type, shape: Any) -> Any:
+    return _as_class(cls, arrays.array_type()(shape, object))
+
+
+def _new_view(cls: type, owner: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return _as_class(cls, arrays.array_type()(shape, dtype, _flat_bytes(owner), offset, strides))
+
+
+def _fill_array(array: Any, state: tuple[dict[str, Any], bool, list[Any] | None]) -> None:
+    variables, is_writeable, items = state
+    inert.instance_vars(array).update(variables)
+    flat = arrays.plain(array).reshape(-1) if items else None
+    for position, item in enumerate(items or ()):
+        flat[position] = item  # type: ignore[index]
+    if not is_writeable:
+        array.flags.writeable = False
+
+
+def table_recipe(table: Any) -> Recipe:
+    make, arguments, state = table.__reduce_ex__(4)[:3]
+    return recipe(make, arguments, _fill_table, state)
+
+
+def _fill_table(table: Any, state: Any) -> None:
+    table.__setstate__(state)
+    arrays.unshare(table)  # pandas' copy-on-write no longer knows which other tables share these values

@@ -1,0 +1,16 @@
+"""The one exception that nbmem raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class NbmemError(ValueError):
+    """A request that nbmem cannot carry out. The message is one line and names the remedy."""
+
+
+def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
+    """A 'Did you mean' sentence if one of `choices` is close to `word`."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f"Did you mean {close[0]}?" if close else otherwise

@@ -1,0 +1,1 @@
+"""Rules: a snapshot and the history of the cells in, findings out."""

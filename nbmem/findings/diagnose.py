@@ -1,0 +1,99 @@
+"""Runs the rules in order. A buffer goes to the first rule that explains it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from nbmem.findings import (
+    dragged,
+    graphs,
+    growing,
+    leftovers,
+    machinery,
+    optimizers,
+    outlived,
+    outsiders,
+    superseded,
+)
+from nbmem.findings.evidence import DISPOSABLE, Diagnosis, Evidence, cut_of
+from nbmem.findings.remedies import with_disposables
+from nbmem.holders import main_cell
+from nbmem.records import Action, Finding
+
+# The more specific the cause and the narrower the remedy, the earlier the rule.
+RULES = (
+    leftovers.garbage,
+    leftovers.history_and_traceback,
+    leftovers.script_globals,
+    leftovers.throwaway_names,
+    outsiders.outsiders,
+    optimizers.stale_optimizers,
+    optimizers.state_left_behind,
+    machinery.machinery,
+    outlived.outlived,
+    superseded.old_trials,
+    superseded.idle_models,
+    superseded.loaded_checkpoints,
+    graphs.graphs,
+    dragged.slices,
+    dragged.idle_gradients,
+    growing.growing,
+)
+_MOST_PATHS = 6
+
+
+def diagnose(evidence: Evidence) -> list[Diagnosis]:
+    found = []
+    for rule in RULES:
+        for diagnosis in rule(evidence):
+            if diagnosis.buffers is None:
+                diagnosis.buffers = evidence.freed(cut_of(diagnosis.changes))
+            diagnosis.buffers -= evidence.claimed
+            if not _sizes(evidence, diagnosis):
+                continue
+            if diagnosis.changes or diagnosis.safe:
+                diagnosis.changes += with_disposables(evidence, diagnosis.buffers, DISPOSABLE)
+            evidence.claimed |= diagnosis.buffers
+            found.append(diagnosis)
+    return found
+
+
+def _sizes(evidence: Evidence, diagnosis: Diagnosis) -> dict[str, int]:
+    """What the remedy frees, net of the copies that it makes, on each device where that is worth showing."""
+    sizes = evidence.heap.sizes(diagnosis.buffers or ())
+    for change in diagnosis.changes:
+        sizes.subtract(change.allocates)
+    shown = {device: nbytes for device, nbytes in sizes.items() if nbytes >= max(1, evidence.threshold)}
+    if not shown and diagnosis.always_show:
+        return dict((+sizes).most_common(1)) or {"cpu": 0}
+    return shown
+
+
+def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
+    """One for each device."""
+    heap, births = evidence.heap, evidence.snapshot.births
+    has_action = bool(diagnosis.action and (diagnosis.changes or diagnosis.kind == "garbage"))
+    for device, nbytes in _sizes(evidence, diagnosis).items():
+        buffers = [node for node in diagnosis.buffers or () if heap.buffers[node].device == device]
+        buffers.sort(key=lambda node: (-heap.buffers[node].nbytes, node))
+        dates: Counter[tuple[int | None, int | None]] = Counter()
+        for node in buffers:
+            dates[births[node].first, births[node].last] += heap.buffers[node].nbytes
+        yield Finding(
+            diagnosis.kind, diagnosis.verdict, device, nbytes, _paths(evidence, buffers), main_cell(dates),
+            diagnosis.summary, diagnosis.advice, diagnosis.safe and has_action,
+            Action(diagnosis.action, diagnosis.lossless) if has_action else None,
+            _buffers=len(buffers), _subject=diagnosis.subject,
+        )  # fmt: skip
+
+
+def _paths(evidence: Evidence, buffers: list[int]) -> tuple[str, ...]:
+    """From each holder, to the largest of the buffers that it reaches."""
+    heap = evidence.heap
+    routes = [evidence.paths.route(buffers[0])] if buffers else []
+    for owner in heap.owners_of(buffers)[:_MOST_PATHS]:
+        routes.append(
+            evidence.paths.route(next(n for n in buffers if heap.masks[n] & heap.bits[owner]), owner)
+        )
+    return tuple(dict.fromkeys(map(evidence.paths.spell, routes)))[:_MOST_PATHS]

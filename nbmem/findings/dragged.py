@@ -1,0 +1,133 @@
+"""Dragged along: large bases behind small slices, and gradients that nothing will use."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from nbmem import wording
+from nbmem.actions import changes
+from nbmem.actions.changes import Change
+from nbmem.adapters import arrays, tensors
+from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
+from nbmem.heap import inert
+from nbmem.heap.walk import reach
+
+
+def slices(evidence: Evidence) -> Iterator[Diagnosis]:
+    heap = evidence.heap
+    visible = reach(evidence.user_nodes, heap.kids)
+    not_views = heap.masks.keys() - evidence.tensors - evidence.arrays - evidence.storages
+    by_holders: dict[int, dict[int, Change]] = defaultdict(dict)
+    for node, buffer in heap.buffers.items():
+        if (
+            node in evidence.claimed
+            or node not in visible
+            or not buffer.nbytes
+            or _shown_whole(evidence, node, visible)
+        ):
+            continue
+        views = [
+            view for view in _views_of(evidence, node, not_views) if evidence.is_held_directly(view, visible)
+        ]
+        if views and 2 * sum(_shown(evidence, view) for view in views) <= buffer.nbytes:
+            copies = {view: _copy(evidence, view) for view in views}
+            if all(copies.values()):
+                by_holders[heap.masks[node] & evidence.user_mask].update(
+                    {v: c for v, c in copies.items() if c}
+                )
+    for copies_made in by_holders.values():
+        views = sorted(copies_made)
+        holders = names(evidence.users_of(views))
+        buffers = evidence.freed(cut_of(copies_made.values()))
+        method = "clone" if views[0] in evidence.tensors else "copy"
+        table = _table_of(evidence, views[0])
+        path = evidence.paths.to(views[0] if table is None else table)
+        yield Diagnosis(
+            "slice", "suspect", holders[0],
+            f"{holding(holders)} {wording.size(sum(_shown(evidence, view) for view in views))} in "
+            f"{wording.count(len(views), 'slice')}, but a slice keeps all that it was cut from."
+            + told(evidence.departure_behind(buffers)),
+            f"Copy {'it' if len(views) == 1 else 'each one as you take it'}: `{path} = {path}.{method}()`.",
+            f"Copy the {'slice' if len(views) == 1 else 'slices'} in {wording.listing(holders, 3)}",
+            list(copies_made.values()),
+        )  # fmt: skip
+
+
+def _shown_whole(evidence: Evidence, node: int, visible: set[int]) -> bool:
+    """A quick way out for the usual buffer, which has one tensor and no views."""
+    parents = evidence.heap.parents[node]
+    return (
+        node in evidence.storages
+        and len(parents) == 1
+        and parents[0] in evidence.tensors
+        and 2 * _shown(evidence, parents[0]) > evidence.heap.buffers[node].nbytes
+    )
+
+
+def _views_of(evidence: Evidence, buffer: int, not_views: set[int]) -> list[int]:
+    """The tensors and arrays whose values lie in `buffer`."""
+    found = [buffer]
+    seen = {buffer}
+    for node in found:
+        for parent in evidence.heap.parents[node]:
+            is_view = parent not in not_views and evidence.paths.steps(parent, node)[0][0] in (
+                "",
+                "._base",
+                ".base",
+            )
+            if is_view and parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+    return [node for node in found if node not in evidence.storages]
+
+
+def _shown(evidence: Evidence, node: int) -> int:
+    obj = evidence.objects[node]
+    return int(arrays.field(obj, "nbytes")) if node in evidence.arrays else tensors.shown_bytes(obj)
+
+
+def _copy(evidence: Evidence, node: int) -> Change | None:
+    obj = evidence.objects[node]
+    if node in evidence.arrays:
+        return changes.copy_array(evidence, node, _table_of(evidence, node))
+    is_plain = tensors.is_strided(obj) and not tensors.field(obj, "requires_grad")
+    return changes.stand_alone(evidence, node, copy_values=True) if is_plain else None
+
+
+def _table_of(evidence: Evidence, array: int) -> int | None:
+    """The DataFrame or Series whose values this array is."""
+    route = evidence.paths.route(array)
+    tables = [node for node in route.nodes if arrays.is_table(evidence.objects[node])]
+    is_in_block = len(route.nodes) > 1 and inert.type_name(evidence.objects[route.nodes[-2]]).endswith(
+        "Block"
+    )
+    return tables[-1] if tables and is_in_block else None
+
+
+def idle_gradients(evidence: Evidence) -> Iterator[Diagnosis]:
+    heap, objects = evidence.heap, evidence.objects
+    trained = set[int]().union(*map(evidence.trained_by, filter(evidence.is_named, evidence.optimizers)))
+    for model in sorted(filter(evidence.is_named, evidence.models)):
+        with_gradient = {node for node in evidence.weights(model) if tensors.grad(objects[node]) is not None}
+        frozen = {node for node in with_gradient if not tensors.field(objects[node], "requires_grad")}
+        gradients = evidence.buffers_of(evidence.nodes(tensors.grad(objects[node]) for node in with_gradient))
+        departure = evidence.departure_behind(gradients, role="optimizer")
+        usages = (evidence.history.names.get(name) for name in names(evidence.users_of([model])))
+        last_backward = max(evidence.cells_that_made(gradients), default=None)
+        has_moved_on = last_backward is not None and any(
+            (u.used_in or 0) > last_backward for u in usages if u
+        )
+        is_finished = (departure and departure.deleted) or (
+            has_moved_on and not inert.attribute(objects[model], "training")
+        )
+        idle = frozen | (with_gradient - trained if is_finished else set())
+        if idle and evidence.matters(heap.below(*idle)):
+            name = evidence.paths.to(model)
+            yield Diagnosis(
+                "gradients", "leak" if idle == frozen else "suspect", name,
+                f"`{name}` still has the `.grad` of {wording.count(len(idle), 'parameter')} that "
+                f"{'are frozen' if idle == frozen else 'no optimizer trains'}.{told(departure)}",
+                f"Run `{name}.zero_grad(set_to_none=True)`.", f"Drop the gradients of {name}",
+                [changes.drop_gradient(evidence, node, f"the gradients of {name}") for node in sorted(idle)],
+            )  # fmt: skip

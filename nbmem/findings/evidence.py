@@ -1,0 +1,214 @@
+"""What every rule works from, and what it hands back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from nbmem import wording
+from nbmem.actions.changes import Change
+from nbmem.adapters.inventory import Inventory
+from nbmem.adapters.scan import Snapshot
+from nbmem.heap import inert
+from nbmem.heap.terms import Cut, Kind, Owner
+from nbmem.heap.walk import reach
+from nbmem.history import Departure, History
+
+USER = (Kind.NAME, Kind.LOCAL)
+DISPOSABLE = (Kind.HISTORY, Kind.TRACEBACK, Kind.UNDO)  # what the safe cleanup may take
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Diagnosis:
+    """A finding while it still has live objects. Without `buffers`, it is about what its changes free."""
+
+    kind: str
+    verdict: str
+    subject: str  # with `kind`, its identity from one report to the next
+    summary: str
+    advice: str
+    action: str = ""
+    changes: list[Change] = field(default_factory=list)
+    buffers: set[int] | None = None
+    lossless: bool = True
+    safe: bool = False
+    stale: bool = False  # `%memclean --stale` takes it
+    always_show: bool = False  # a bug as well as a leak, so its size does not matter
+
+
+def cut_of(changes: Iterable[Change]) -> Cut:
+    return Cut.join(*(change.cut for change in changes))
+
+
+def names(owners: Iterable[Owner]) -> list[str]:
+    return [owner.name for owner in owners]
+
+
+class Evidence(Inventory):
+    def __init__(self, snapshot: Snapshot, history: History, threshold: int) -> None:
+        super().__init__(snapshot)
+        self.history, self.threshold, self.paths = history, threshold, snapshot.paths
+        self.claimed: set[int] = set()  # buffers that are in a finding already
+        self.user_mask = self.heap.mask_of(*USER)
+        self.user_nodes = {root.node for root in self.heap.roots if root.owner.kind in USER}
+        self._disposable = self.heap.cut_of(owner for owner in self.heap.owners if owner.kind in DISPOSABLE)
+
+    def is_named(self, node: int) -> bool:
+        """Whether one of the user's names leads to it."""
+        return bool(self.heap.masks.get(node, 0) & self.user_mask)
+
+    def users_of(self, nodes: Iterable[int]) -> list[Owner]:
+        return [owner for owner in self.heap.owners_of(nodes) if owner.kind in USER]
+
+    def node_of(self, owner: Owner) -> int:
+        return self.heap.roots_of[owner][0].node
+
+    def idle(self, nodes: Iterable[int]) -> int:
+        """For how many cells none of the names that lead to `nodes` has been used."""
+        return min((self.history.idle(owner.name) for owner in self.users_of(nodes)), default=0)
+
+    def used_after(self, holders: Iterable[str], departure: Departure) -> bool:
+        """Whether one of these names took the memory over, or has been used since: then it is wanted."""
+        usages = self.history.names
+        return any(
+            name in departure.heirs or (name in usages and usages[name].used > departure.tick)
+            for name in holders
+        )
+
+    def doomed(self, cut: Cut) -> set[int]:
+        """What dies with `cut`, if output history and tracebacks let go as well."""
+        return self.heap.doomed(Cut.join(cut, self._disposable))
+
+    def freed(self, cut: Cut) -> set[int]:
+        return self.heap.sure(self.doomed(cut)) - self.claimed
+
+    def matters(self, nodes: Iterable[int]) -> bool:
+        """Whether the unclaimed buffers among `nodes` reach the threshold."""
+        return self.heap.size(set(nodes) - self.claimed) >= max(1, self.threshold)
+
+    def group(self, cuts: Mapping[Key, Cut]) -> list[tuple[list[Key], set[int]]]:
+        """Sort `cuts` into groups that must go together, each with the buffers that it would free."""
+        heap, everything = self.heap, Cut.join(*cuts.values())
+        doomed = self.doomed(everything) if cuts else set()
+        outside = {parent for node in doomed for parent in heap.parents[node]} - doomed
+        useful = reach(heap.sure(doomed) - self.claimed, heap.parents, avoid=outside)
+        keys_at: dict[int, list[Key]] = defaultdict(list)
+        starts = {}
+        for key, cut in cuts.items():
+            starts[key] = useful.intersection([*(r.node for r in cut.roots), *(kid for _, kid in cut.edges)])
+            for node in starts[key]:
+                keys_at[node].append(key)
+        groups, done = [], set()
+        for first in cuts:
+            keys, members, waiting = [], set(), list(starts[first] & useful)
+            while waiting:
+                node = waiting.pop()
+                if node in useful:
+                    useful.remove(node)
+                    members.add(node)
+                    waiting += heap.kids[node] + heap.parents[node]
+                    for key in keys_at.get(node, ()):
+                        if key not in done:
+                            done.add(key)
+                            keys.append(key)
+                            waiting += starts[key]
+            if keys:
+                groups.append((keys, heap.sure(members) - self.claimed))
+        return groups
+
+    @cached_property
+    def outside_training(self) -> set[int]:
+        """What is in use by any way other than an optimizer or an autograd graph."""
+        starts = [
+            root.node
+            for root in self.heap.roots
+            if root.owner.kind not in (*DISPOSABLE, Kind.CYCLE, Kind.NATIVE)
+        ]
+        return reach(starts, self.heap.kids, avoid=self.optimizers | self.graph_nodes)
+
+    @cached_property
+    def results(self) -> set[int]:
+        """The user's tensors that have an autograd graph."""
+        visible = reach(self.user_nodes, self.heap.kids, avoid=self.graph_nodes)
+        return {
+            node
+            for node in self.tensors & visible
+            if self.kid_in(node, self.graph_nodes) is not None and self.is_held_directly(node, visible)
+        }
+
+    def is_held_directly(self, node: int, within: Collection[int]) -> bool:
+        """Whether it is more than just the base of a view."""
+        return node in self.user_nodes or any(
+            parent in within
+            and (
+                parent not in self.heap.readers
+                or self.paths.steps(parent, node)[0][0] not in ("._base", ".base", "")
+            )
+            for parent in self.heap.parents[node]
+        )
+
+    def cells_that_made(self, nodes: Iterable[int]) -> set[int]:
+        """The cells known to have made a fair part of these buffers."""
+        made: dict[int | None, int] = defaultdict(int)
+        for node in nodes:
+            if node in self.heap.buffers:
+                made[self.snapshot.births[node].cell] += self.heap.buffers[node].nbytes
+        total = sum(made.values())
+        return {
+            cell for cell, nbytes in made.items() if cell is not None and nbytes * 50 * len(made) >= total
+        }
+
+    def survivor_of(self, departure: Departure) -> int | None:
+        """The node of the object that a name used to have, if that is still alive."""
+        value = departure.value
+        node = self.heap.index.get(value.identity)
+        if node is None or node not in self.heap.masks:
+            return None
+        if value.watch is not None:
+            return node if value.watch() is self.objects[node] else None
+        same_type = inert.type_name(self.objects[node]) == value.type_name
+        return node if same_type and self.remains_of(departure) & self.heap.below(node) else None
+
+    def remains_of(self, departure: Departure) -> set[int]:
+        """The buffers that a name used to reach, and that are still here."""
+        return {self._by_serial[serial] for serial in departure.value.serials if serial in self._by_serial}
+
+    @cached_property
+    def _by_serial(self) -> dict[int, int]:
+        lenders = self.snapshot.lenders
+        return {birth.serial: lenders.get(node, node) for node, birth in self.snapshot.births.items()}
+
+    def departure_behind(self, buffers: set[int], role: str | None = None) -> Departure | None:
+        """The deletion that best explains why the user expects these buffers to be gone."""
+        overlaps = [
+            (self.heap.size(self.remains_of(departure) & buffers), departure)
+            for departure in reversed(self.history.departures)
+            if role in (None, departure.value.role)
+        ]
+        enough = [pair for pair in overlaps if pair[0] * 10 >= max(1, self.heap.size(buffers))]
+        return (
+            max(enough, key=lambda pair: (pair[1].value.role == "model", pair[1].deleted, pair[0]))[1]
+            if enough
+            else None
+        )
+
+
+def told(departure: Departure | None) -> str:
+    """A sentence of evidence with a space in front, or nothing."""
+    if departure is None:
+        return ""
+    where = "" if departure.cell is None else f" in cell {departure.cell}"
+    return f" You {'deleted' if departure.deleted else 'replaced'} `{departure.name}`{where}."
+
+
+def verb(subjects: Collection[object], word: str) -> str:
+    return word if len(subjects) > 1 else f"{word}s"
+
+
+def holding(holders: list[str], word: str = "hold") -> str:
+    """'`a` holds', or '`a` and `b` hold'."""
+    return f"{wording.code(holders)} {verb(set(holders), word)}"

@@ -1,0 +1,94 @@
+"""Growing: it has gained in three or more runs, and has no bound."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+
+from nbmem import wording
+from nbmem.actions import changes
+from nbmem.adapters import arrays, models
+from nbmem.findings import remedies
+from nbmem.findings.evidence import Diagnosis, Evidence
+from nbmem.heap import inert
+from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.walk import reach
+
+_FEWEST_RUNS = 3
+_IN_REAL_USE = 2  # cells that used it and added nothing: a dataset, however it was built
+_BOUND = re.compile(r"_*(capacity|max_?(len|length|size|items)|(buffer|memory)_size)")
+
+
+def growing(evidence: Evidence) -> Iterator[Diagnosis]:
+    for name, usage in evidence.history.names.items():
+        owner = Owner(Kind.NAME, name)
+        if (
+            len(usage.grew_in) < _FEWEST_RUNS
+            or usage.uses_since_growth >= _IN_REAL_USE
+            or owner not in evidence.heap.bits
+        ):
+            continue
+        root = evidence.node_of(owner)
+        runs = f"has grown in {len(usage.grew_in)} runs (cells {wording.listing(map(str, usage.grew_in), 5)})"
+        if root in evidence.heap.readers or arrays.is_table(evidence.objects[root]):
+            remedy = remedies.remove_names(evidence, [owner])
+            yield Diagnosis(
+                "growing", "suspect", name, f"`{name}` {runs}, and has no bound.",
+                remedy.advice("Keep only what you need of each run. To start over, run"), remedy.label(), remedy.changes,
+            )  # fmt: skip
+            continue
+        for node in _growing_containers(evidence, root):
+            path = evidence.paths.to(node)
+            yield Diagnosis(
+                "growing", "suspect", path, f"`{path}` {runs}, and has no bound.",
+                f"Keep only the part of each item that you need, or use a `deque(maxlen=...)`. To start over, run `{path}.clear()`.",
+                f"Empty {path}", [changes.remove_items(evidence, node, path)],
+            )  # fmt: skip
+
+
+def _growing_containers(evidence: Evidence, root: int) -> Iterator[int]:
+    """The outermost containers whose items were made in three or more cells."""
+    heap, objects = evidence.heap, evidence.objects
+    tables = evidence.nodes(
+        inert.attribute(objects[n], name) for n in evidence.modules for name in models.MEMBER_TABLES[1:]
+    )
+    waiting, seen = [root], {root}
+    for node in waiting:
+        obj = objects[node]
+        if node in heap.readers or node in evidence.optimizers or node in tables or _is_bounded(obj):
+            continue
+        items = [kid for kid in dict.fromkeys(heap.kids[node]) if kid in heap.masks]
+        if _can_grow(evidence, node) and len(items) >= _FEWEST_RUNS:
+            made = [
+                evidence.cells_that_made(reach([item], heap.kids, avoid=evidence.graph_nodes))
+                for item in items
+            ]
+            cells = {max(each) for each in made if each}
+            is_named_by_hand = (
+                inert.is_a(obj, dict)
+                and len(items) == len(cells)
+                and all(type(key) is str for key in dict.keys(obj))
+            )
+            if len(cells) >= _FEWEST_RUNS and not is_named_by_hand:
+                yield node
+                continue
+        waiting += [item for item in items if item not in seen]
+        seen.update(items)
+
+
+def _can_grow(evidence: Evidence, node: int) -> bool:
+    holds_layers = evidence.kid_in(node, evidence.modules) is not None
+    is_container = inert.is_a(evidence.objects[node], (list, deque, set, dict))
+    return is_container and not holds_layers and evidence.paths.dict_owner(node) is None
+
+
+def _is_bounded(obj: object) -> bool:
+    """A deque with a `maxlen`, or an object that knows its capacity, as a `Queue` or a replay buffer does."""
+    if inert.is_a(obj, deque):
+        return vars(deque)["maxlen"].__get__(obj) is not None
+    settings = dict.items(inert.instance_vars(obj))
+    return any(
+        type(key) is str and _BOUND.fullmatch(key) and type(value) is int and value > 0
+        for key, value in settings
+    )

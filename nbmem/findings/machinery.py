@@ -1,0 +1,290 @@
+"""Hidden: what names reach only through machinery that people do not think of as storage."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbmem import wording
+from nbmem.actions import changes
+from nbmem.adapters import models
+from nbmem.findings import remedies
+from nbmem.findings.evidence import Diagnosis, Evidence, names, told
+from nbmem.heap import inert
+from nbmem.heap.terms import Cut
+from nbmem.heap.walk import reach
+from nbmem.history import Departure
+
+_LRU_CACHE = type(functools.lru_cache(len))
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
+_MUTABLE = (list, dict, set, deque)
+_IDLE_CLOSURE = 3  # cells; a function may well wait a while for its first call
+
+
+@dataclass
+class Gate:
+    """Machinery of one kind under the same names, and the buffers that are only to be had through it."""
+
+    nodes: list[int]
+    buffers: set[int]
+    path: str
+    idle: int
+    departure: Departure | None  # of a name whose value is still behind the gate
+    cells: int  # how many cells made the buffers
+
+
+def machinery(evidence: Evidence) -> Iterator[Diagnosis]:
+    heap, kinds = evidence.heap, _gate_kinds(evidence)
+    plain = reach(evidence.user_nodes, heap.kids, avoid=kinds)
+    ways_in: dict[tuple[Rule, tuple[str, ...]], list[int]] = defaultdict(list)
+    for node in sorted(kinds):
+        if node in evidence.user_nodes or plain.intersection(heap.parents[node]):
+            ways_in[kinds[node], tuple(names(evidence.users_of([node])))].append(node)
+    cuts = {key: _cut_off(evidence, nodes, plain) for key, nodes in ways_in.items()}
+    for keys, buffers in evidence.group(cuts):
+        if not evidence.matters(buffers):
+            continue
+        above = reach(buffers, heap.parents, avoid=plain)
+        rule = keys[0][0]
+        nodes = [node for key in keys if key[0] is rule for node in ways_in[key] if node in above]
+        behind = reach(nodes, heap.kids, avoid=plain)
+        departures = (d for d in reversed(evidence.history.departures) if evidence.survivor_of(d) in behind)
+        gate = Gate(
+            nodes, buffers, evidence.paths.to(nodes[0]), evidence.idle(nodes), next(departures, None),
+            len(evidence.cells_that_made(buffers)),
+        )  # fmt: skip
+        if found := rule(evidence, gate):
+            found.summary += told(gate.departure)
+            found.verdict = "leak" if gate.departure and gate.departure.deleted else found.verdict
+            yield found
+
+
+def _cut_off(evidence: Evidence, nodes: list[int], plain: set[int]) -> Cut:
+    """As if the gates held nothing. What is plainly reachable stays alive by its own way."""
+    return Cut(
+        edges=frozenset((node, kid) for node in nodes for kid in evidence.heap.kids[node] if kid not in plain)
+    )
+
+
+Rule = Callable[[Evidence, Gate], Diagnosis | None]
+
+
+def _gate_kinds(evidence: Evidence) -> dict[int, Rule]:
+    heap, objects = evidence.heap, evidence.objects
+    kinds: dict[int, Rule] = {}
+    for node in evidence.where(lambda obj: inert.is_a(obj, type)):
+        kinds.update(
+            dict.fromkeys(evidence.nodes(inert.class_vars(objects[node]).values()), _class_attribute)
+        )
+    tests: dict[Rule, Callable[[Any], bool]] = {
+        _closure: lambda obj: inert.is_a(obj, _CALLABLES),
+        _cache: lambda obj: type(obj) is _LRU_CACHE,
+        _generator: lambda obj: type(obj) is types.GeneratorType,
+        _future: lambda obj: any(
+            models.is_instance(obj, module, "Future") for module in ("concurrent.futures", "asyncio")
+        ),
+        _exception: lambda obj: type(obj) is types.TracebackType,
+    }
+    for rule, test in tests.items():
+        kinds.update(dict.fromkeys(evidence.where(test), rule))
+    for node in evidence.modules:
+        hooks = (hook for name in models.HOOK_TABLES for _, hook in models.table(objects[node], name))
+        kinds.update(dict.fromkeys(evidence.nodes(hooks), _hook))
+    for node in evidence.models | evidence.optimizers:
+        kinds.update(
+            {parent: _private_list for parent in heap.parents[node] if _is_private_list(evidence, parent)}
+        )
+    return {node: rule for node, rule in kinds.items() if evidence.is_named(node)}
+
+
+def _is_private_list(evidence: Evidence, node: int) -> bool:
+    """A list or dict in an underscored attribute of a library's object."""
+    if not inert.is_exactly(evidence.objects[node], (list, dict)):
+        return False
+    for parent in evidence.heap.parents[node]:
+        owner = evidence.paths.dict_owner(parent)
+        holder = evidence.objects[parent if owner is None else owner]
+        step = evidence.paths.steps(parent, node)[0][0]
+        is_library = inert.class_module(type(holder)) not in ("", "__main__") and not models.is_module(holder)
+        if is_library and step.startswith("._") and not step.startswith(".__"):
+            return True
+    return False
+
+
+def _unused_for(gate: Gate) -> str:
+    return f" It has not been used for {wording.count(gate.idle, 'cell')}." if gate.idle else ""
+
+
+def _closure(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    holders = names(evidence.users_of(gate.nodes))
+    deleted = (
+        gate.departure is not None
+        and gate.departure.deleted
+        and not evidence.used_after(holders, gate.departure)
+    )
+    if not deleted and gate.idle < (1 if gate.departure else _IDLE_CLOSURE):
+        return None
+    remedy = remedies.let_go(evidence, set(gate.nodes))
+    return Diagnosis(
+        "closure", "suspect", gate.path,
+        f"The function `{gate.path}` captured this, and nothing else leads to it.{_unused_for(gate)}",
+        remedy.advice("If you are done with the function, run"), remedy.label(), remedy.changes,
+    )  # fmt: skip
+
+
+def _cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    caches = [evidence.objects[node] for node in gate.nodes]
+    is_unbounded = any(cache.cache_info().maxsize is None for cache in caches)
+    is_method = any(
+        "." in str(inert.attribute(cache, "__qualname__")).rpartition("<locals>.")[2] for cache in caches
+    )
+    keeps_instances = is_method and (
+        gate.departure or evidence.modules & reach(gate.buffers, evidence.heap.parents, avoid=gate.nodes)
+    )
+    if not (gate.idle or keeps_instances or (is_unbounded and gate.cells >= 3)):
+        return None
+    made = []
+    for node, cache in zip(gate.nodes, caches, strict=True):
+        stay = evidence.nodes([inert.instance_vars(cache), inert.attribute(cache, "__wrapped__")])
+        made.append(changes.call(cache.cache_clear, node, set(evidence.heap.kids[node]) - stay))
+    return Diagnosis(
+        "function-cache", "suspect", gate.path,
+        f"The `lru_cache` on `{gate.path}` keeps the arguments and result of each call"
+        f"{', `self` included' if is_method else ''}.{_unused_for(gate)}",
+        f"Run `{gate.path}.cache_clear()`.", f"Clear the cache of {gate.path}", made, lossless=False,
+    )  # fmt: skip
+
+
+def _class_attribute(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    containers = [node for node in gate.nodes if inert.is_a(evidence.objects[node], _MUTABLE)]
+    above = reach(gate.nodes, evidence.heap.parents)
+    classes = [evidence.objects[node] for node in above if inert.is_a(evidence.objects[node], type)]
+    has_instance = any(
+        evidence.is_named(node) for node in evidence.where(lambda obj: inert.is_exactly(obj, tuple(classes)))
+    )
+    filled = bool(containers) and (
+        gate.cells >= (3 if has_instance else 2) or (gate.idle > 0 and not has_instance)
+    )
+    if not (filled or gate.departure):
+        return None
+    if len(containers) == len(gate.nodes):
+        made = [changes.remove_items(evidence, node, evidence.paths.to(node)) for node in containers]
+        advice, label = (
+            f"Create it in `__init__` instead. For now, run `{gate.path}.clear()`.",
+            f"Empty {gate.path}",
+        )
+    else:
+        remedy = remedies.let_go(evidence, set(gate.nodes), in_place=True)
+        made, advice, label = remedy.changes, remedy.advice(), remedy.label()
+    return Diagnosis(
+        "class-attribute", "suspect", gate.path,
+        f"`{gate.path}` belongs to the class, so all its instances share it and it outlives them.",
+        advice, label, made,
+    )  # fmt: skip
+
+
+def _hook(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    is_collecting = gate.cells >= 2 or len(gate.buffers) >= 4 * len(gate.nodes)
+    if not (gate.departure or is_collecting):
+        return None
+    tables = evidence.nodes(
+        inert.attribute(evidence.objects[n], name) for n in evidence.modules for name in models.HOOK_TABLES
+    )
+    made = [
+        changes.remove_items(evidence, table, evidence.paths.to(table), only=gate.nodes)
+        for table in tables.intersection(
+            parent for node in gate.nodes for parent in evidence.heap.parents[node]
+        )
+    ]
+    return Diagnosis(
+        "hook", "suspect", gate.path,
+        f"The hook `{gate.path}` is still registered, and only it leads to what it has kept.",
+        f"Keep the handle that registering returns, and call its `remove()`. For now, run `del {gate.path}`.",
+        f"Remove {wording.count(len(gate.nodes), 'hook')}", made,
+    )  # fmt: skip
+
+
+def _generator(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    paused = [
+        node
+        for node in gate.nodes
+        if inspect.getgeneratorstate(evidence.objects[node]) == inspect.GEN_SUSPENDED
+    ]
+    holders = names(evidence.users_of(gate.nodes))
+    deleted = (
+        gate.departure is not None
+        and gate.departure.deleted
+        and not evidence.used_after(holders, gate.departure)
+    )
+    if not deleted and not (paused and gate.idle):
+        return None
+    return Diagnosis(
+        "generator", "suspect", gate.path,
+        f"The generator `{gate.path}` is paused, and keeps its variables while it waits.{_unused_for(gate)}",
+        f"If you are done with it, run `{gate.path}.close()`.", f"Close {gate.path}",
+        [changes.call(evidence.objects[node].close, node, evidence.heap.kids[node]) for node in paused],
+        buffers=None if paused else gate.buffers, lossless=False,
+    )  # fmt: skip
+
+
+def _future(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    if not gate.idle:
+        return None
+    holders = evidence.users_of(gate.nodes)
+    remedy = remedies.remove_names(evidence, holders)
+    return Diagnosis(
+        "future", "suspect", holders[0].name,
+        f"A future keeps its result after you have read it, and {wording.code(names(holders))} still "
+        f"has {wording.count(len(gate.nodes), 'future')}.{_unused_for(gate)}",
+        remedy.advice("If you have the results, run"), remedy.label(), remedy.changes,
+    )  # fmt: skip
+
+
+def _exception(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    heap, holders = evidence.heap, names(evidence.users_of(gate.nodes))
+    errors = {
+        parent
+        for node in gate.nodes
+        for parent in heap.parents[node]
+        if inert.is_a(evidence.objects[parent], BaseException)
+    }
+    made = [
+        changes.call(
+            functools.partial(BaseException.with_traceback, evidence.objects[node], None),
+            node,
+            set(gate.nodes).intersection(heap.kids[node]),
+        )
+        for node in errors
+    ]
+    # `sys.exc_info()` tuples hold the traceback directly.
+    made += remedies.let_go(
+        evidence, {n for n in gate.nodes if set(heap.parents[n]) - errors or n in evidence.user_nodes}
+    ).changes
+    return Diagnosis(
+        "saved-exception", "leak", holders[0],
+        f"An exception keeps the variables of every function that it passed through, and {wording.code(holders)} "
+        f"has {wording.count(len(gate.nodes), 'traceback')}.",
+        "Store `str(error)` or `error.with_traceback(None)` instead.", "Drop the tracebacks, keep the messages", made,
+    )  # fmt: skip
+
+
+def _private_list(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    heap = evidence.heap
+    items = {kid for node in gate.nodes for kid in heap.kids[node]} & (evidence.modules | evidence.optimizers)
+    stale = items & evidence.doomed(
+        Cut(edges=frozenset((node, kid) for node in gate.nodes for kid in heap.kids[node]))
+    )
+    if not stale or not (gate.departure or gate.cells >= 2 or stale != items):
+        return None
+    return Diagnosis(
+        "stale-model", "suspect", gate.path,
+        f"`{gate.path}` is a library's own list, and nothing else leads to {wording.count(len(stale & evidence.modules), 'model')} in it.",
+        f"Use the library's own way to release them, or make a new {wording.code(names(evidence.users_of(gate.nodes)))} for each model.",
+        f"Take them out of {gate.path}",
+        [changes.remove_items(evidence, node, evidence.paths.to(node), only=stale) for node in gate.nodes], stale=True,
+    )  # fmt: skip

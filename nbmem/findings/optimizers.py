@@ -1,0 +1,145 @@
+"""Superseded: optimizers whose model has been deleted, replaced, changed or moved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbmem import wording
+from nbmem.actions import changes
+from nbmem.adapters import models, tensors
+from nbmem.findings import remedies
+from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
+from nbmem.heap.terms import Cut, Kind, Owner
+from nbmem.history import Departure
+
+
+def stale_optimizers(evidence: Evidence) -> Iterator[Diagnosis]:
+    in_use = evidence.modules & evidence.outside_training
+    owned = evidence.nodes(t for node in in_use for _, t in models.own_state(evidence.objects[node]))
+    handled: set[int] = set()
+    for node in sorted(filter(evidence.is_named, evidence.optimizers)):
+        trained = evidence.trained_by(node)
+        lost = trained - evidence.outside_training
+        departure = evidence.departure_behind(evidence.buffers_of(lost), role="model")
+        # Plain tensors that only an optimizer has may be a master copy, or the very thing being optimised.
+        if not lost or trained <= handled or not all(models.is_parameter(evidence.objects[n]) for n in lost):
+            continue
+        if trained & owned:
+            yield _out_of_step(evidence, node, lost)
+        elif 2 * len(lost) >= len(trained) and (departure or not _may_be_its_own(evidence, node)):
+            handled |= trained
+            yield _orphan(evidence, node, trained, departure)
+
+
+def _may_be_its_own(evidence: Evidence, node: int) -> bool:
+    """`Adam([nn.Parameter(...)])` never had a model. One weight, in an optimizer in use, is taken for that."""
+    return len(evidence.trained_by(node)) == 1 and not evidence.idle([node]) and bool(evidence.history.names)
+
+
+def _orphan(evidence: Evidence, node: int, weights: set[int], departure: Departure | None) -> Diagnosis:
+    name, remedy = evidence.paths.to(node), remedies.retire(evidence, {node}, weights)
+    holders = names(evidence.users_of(evidence.freed(cut_of(remedy.changes)))) or [name]
+    summary = f"`{name}` belongs to a model that is gone.{told(departure)} {holding(holders, 'still hold')} its weights"
+    summary += " and the optimizer's state." if models.table(evidence.objects[node], "state") else "."
+    advice = remedy.advice()
+    untrained = departure is not None and _is_untrained(evidence, departure.name)
+    if departure and untrained:
+        summary += (
+            f" It does not train the new `{departure.name}`: `{name}.step()` silently updates the old one."
+        )
+        advice = (
+            f"Make a new one: `{name} = {_constructor(evidence, node)}({departure.name}.parameters(), ...)`."
+        )
+    # Detaching a loss is only harmless if no model in use is waiting for its gradients.
+    detached = [
+        edge[1] for change in remedy.changes for edge in change.cut.edges if edge[1] in evidence.graph_nodes
+    ]
+    trains_others = (
+        evidence.heap.below(*detached)
+        & evidence.where(models.is_parameter)
+        & evidence.outside_training - weights
+    )
+    wrappers = set(remedy.removed) - {
+        root.path
+        for each in {*evidence.optimizers, *evidence.where(models.is_scheduler)}
+        for root in evidence.heap.roots_at.get(each, ())
+    }
+    return Diagnosis(
+        "stale-optimizer", "leak", name, summary, advice, remedy.label(), remedy.changes,
+        buffers=None if remedy.changes else evidence.freed(evidence.heap.cut_of(evidence.users_of([node]))),
+        safe=not (remedy.edits_objects or wrappers or trains_others), stale=True, always_show=untrained,
+    )  # fmt: skip
+
+
+def _is_untrained(evidence: Evidence, name: str) -> bool:
+    roots = evidence.heap.roots_of.get(Owner(Kind.NAME, name))
+    if not roots or roots[0].node not in evidence.modules:
+        return False
+    weights = evidence.weights(roots[0].node)
+    return not any(
+        evidence.trained_by(node) & weights for node in filter(evidence.is_named, evidence.optimizers)
+    )
+
+
+def _constructor(evidence: Evidence, node: int) -> str:
+    title = evidence.heap.title(node)
+    return (
+        f"torch.optim.{title}" if models.is_instance(evidence.objects[node], "torch.optim", title) else title
+    )
+
+
+def _out_of_step(evidence: Evidence, node: int, lost: set[int]) -> Diagnosis:
+    """A layer was replaced after the optimizer was made."""
+    name, heap = evidence.paths.to(node), evidence.heap
+    model = next(
+        m
+        for m in sorted(evidence.models | evidence.modules, key=lambda m: m not in evidence.models)
+        if m in evidence.outside_training and evidence.weights(m) & evidence.trained_by(node)
+    )
+    model_name = evidence.paths.to(model)
+    states = evidence.nodes(
+        state
+        for key, state in models.optimizer_state(evidence.objects[node])
+        if evidence.nodes([key]) <= lost
+    )
+    edges = frozenset(
+        (parent, each)
+        for each in lost | states
+        for parent in heap.parents[each]
+        if parent not in evidence.graph_nodes
+    )
+    return Diagnosis(
+        "stale-optimizer", "suspect", name,
+        f"`{name}` still has {wording.count(len(lost), 'parameter')} that `{model_name}` no longer has. It does not "
+        "train whatever replaced them.",
+        f"Make a new one: `{name} = {_constructor(evidence, node)}({model_name}.parameters(), ...)`.",
+        buffers=evidence.freed(Cut(edges=edges)), always_show=True,
+    )  # fmt: skip
+
+
+def state_left_behind(evidence: Evidence) -> Iterator[Diagnosis]:
+    """`model.cpu()` moves the weights, and not the optimizer's state."""
+    for node in sorted(filter(evidence.is_named, evidence.optimizers)):
+        made, moved_to = [], ""
+        for parameter, state in models.optimizer_state(evidence.objects[node]):
+            home, there = tensors.field(parameter, "device"), tensors.field(state, "device")
+            if (
+                there.type != "cpu"
+                and there != home
+                and home.type != "meta"
+                and id(state) in evidence.heap.index
+            ):
+                made.append(
+                    changes.stand_alone(
+                        evidence, evidence.heap.index[id(state)], copy_values=True, device=home
+                    )
+                )
+                moved_to = wording.device_name(tensors.device_name(home))
+        if made:
+            name = evidence.paths.to(node)
+            yield Diagnosis(
+                "optimizer-state", "leak", name,
+                f"The model has moved to {moved_to}, but the state of `{name}` has stayed behind.",
+                f"Move it as well with `{name}.load_state_dict({name}.state_dict())`, or drop the optimizer.",
+                f"Move the state of {name} to {moved_to}", list(filter(None, made)),
+            )  # fmt: skip

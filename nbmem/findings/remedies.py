@@ -1,0 +1,122 @@
+"""The narrowest changes that let go of an object, with the same thing as code that the user could type."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from nbmem import wording
+from nbmem.actions import changes
+from nbmem.actions.changes import Change
+from nbmem.adapters import models, tensors
+from nbmem.adapters.inventory import CONTAINERS
+from nbmem.findings.evidence import Evidence, cut_of
+from nbmem.heap import inert
+from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.walk import reach
+
+
+@dataclass
+class Remedy:
+    changes: list[Change] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)  # names
+    blanked: list[str] = field(default_factory=list)  # paths
+    detached: list[str] = field(default_factory=list)  # paths
+    edits_objects: bool = False  # it sets an attribute of some object to None
+
+    def code(self) -> str:
+        lines = [f"del {', '.join(self.removed)}"] if self.removed else []
+        lines += [f"{path} = None" for path in self.blanked if " -> " not in path]
+        lines += [f"{path} = {path}.detach()" for path in self.detached if " -> " not in path]
+        more = f" (and {len(lines) - 3} more like it)" if len(lines) > 3 else ""
+        return f"`{'; '.join(lines[:3])}`{more}" if lines else ""
+
+    def advice(self, lead: str = "Run") -> str:
+        return f"{lead} {self.code()}." if self.code() else "Drop the references along the paths shown."
+
+    def label(self) -> str:
+        parts = (("remove", self.removed), ("clear", self.blanked), ("detach", self.detached))
+        text = ", ".join(f"{word} {wording.listing(paths, 3)}" for word, paths in parts if paths)
+        return text[:1].upper() + text[1:]
+
+
+def remove_names(evidence: Evidence, owners: Collection[Owner]) -> Remedy:
+    roots = [root for owner in owners for root in evidence.heap.roots_of[owner] if root.slot]
+    return Remedy([changes.drop_root(root) for root in roots], [root.path for root in roots])
+
+
+def let_go(evidence: Evidence, nodes: set[int], in_place: bool = False) -> Remedy:
+    """Names for `nodes` go, and so do names of wrappers such as a trainer, unless `in_place`.
+
+    Containers, models and classes have other uses, so they stay and only lose the one entry.
+    """
+    heap, objects = evidence.heap, evidence.objects
+
+    def goes(owner: Owner) -> bool:
+        node = evidence.node_of(owner)
+        stays = in_place or node in evidence.modules or inert.is_a(objects[node], (*CONTAINERS, type))
+        return node in nodes or not stays
+
+    owners = evidence.users_of(nodes)
+    remedy = remove_names(evidence, [owner for owner in owners if goes(owner)])
+    staying = [owner for owner in owners if not goes(owner)]
+    holders = reach(map(evidence.node_of, staying), heap.kids, avoid=nodes)
+    held: dict[int, list[int]] = defaultdict(list)
+    for node in sorted(nodes):
+        for parent in holders.intersection(heap.parents[node]):
+            held[parent].append(node)
+    for parent, children in sorted(held.items()):
+        route = evidence.paths.route(parent)
+        labels = [evidence.paths.spell(route._replace(nodes=[*route.nodes, child])) for child in children]
+        if inert.is_a(objects[parent], tuple):
+            made = [changes.thin_tuple(evidence, parent, children, evidence.paths.spell(route))]
+            labels = [evidence.paths.spell(route) + " -> " + heap.title(children[0])]
+        else:
+            made = [
+                changes.blank_edge(evidence, parent, *pair) for pair in zip(children, labels, strict=True)
+            ]
+        if all(made):
+            remedy.changes += filter(None, made)
+            remedy.blanked += labels
+            is_container = (
+                inert.is_a(objects[parent], CONTAINERS) and evidence.paths.dict_owner(parent) is None
+            )
+            remedy.edits_objects |= not is_container
+    return remedy
+
+
+def retire(evidence: Evidence, nodes: set[int], weights: set[int], in_place: bool = False) -> Remedy:
+    """Let go of `nodes`, and of the optimizers, schedulers and graphs that would keep `weights` alive."""
+    heap = evidence.heap
+    optimizers = {
+        node for node in evidence.optimizers if (own := evidence.trained_by(node)) and own <= weights
+    }
+    schedulers = evidence.where(models.is_scheduler) & reach(optimizers, heap.parents)
+    remedy = let_go(evidence, nodes | optimizers | schedulers, in_place)
+    going = heap.doomed(cut_of(remedy.changes))
+    not_graphs = evidence.heap.masks.keys() - evidence.graph_nodes - evidence.results - weights
+    for node in sorted((evidence.results & reach(weights, heap.parents, avoid=not_graphs)) - going - weights):
+        if change := detach(evidence, node):
+            remedy.changes.append(change)
+            remedy.detached.append(evidence.paths.to(node))
+    return remedy
+
+
+def detach(evidence: Evidence, node: int) -> Change | None:
+    """Cut a tensor from its graph. If it shows a small part of its storage, copy that part."""
+    tensor = evidence.objects[node]
+    storage_bytes = evidence.heap.size(evidence.buffers_of([node]))
+    is_slice = tensors.is_strided(tensor) and 2 * tensors.shown_bytes(tensor) <= storage_bytes
+    return changes.stand_alone(evidence, node, copy_values=is_slice)
+
+
+def with_disposables(evidence: Evidence, buffers: set[int], kinds: Collection[Kind]) -> list[Change]:
+    """Changes that make output history and the like let go of `buffers`."""
+    heap = evidence.heap
+    owners = [owner for owner in heap.owners_of(buffers) if owner.kind in kinds]
+    above = reach(buffers, heap.parents) if owners else set()
+    roots = [root for owner in owners for root in heap.roots_of[owner]]
+    return [
+        changes.drop_root(root) for root in roots if root.node in above or root.owner.kind is Kind.TRACEBACK
+    ]

@@ -1,0 +1,153 @@
+"""A finished walk: who reaches each buffer, and what dies if references are removed."""
+
+from __future__ import annotations
+
+import types
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from nbmem.heap import cycles, inert
+from nbmem.heap.terms import Buffer, Cut, Kind, Owner, Root
+from nbmem.heap.walk import Walk, invert, reach
+
+
+class Heap:
+    """It holds live objects, so it must not outlast the call that made it.
+
+    Sets of owners are bit masks over `owners`. A node whose mask is zero is garbage.
+    """
+
+    def __init__(
+        self, walk: Walk, buffers: dict[int, Buffer], pinned: Collection[int], subject: int | None = None
+    ) -> None:
+        self.objects, self.index, self.kids, self.readers = walk.objects, walk.index, walk.kids, walk.readers
+        self.hidden_edges, self.boundaries, self.buffers = walk.hidden_edges, walk.boundaries, buffers
+        self.parents = invert(self.kids)
+        self._pinned = pinned
+        relevant = reach([*buffers, *([] if subject is None else [subject])], self.parents)
+        groups = cycles.components(relevant, self.kids, self.parents)
+        self.loops = cycles.uncollectable(groups, self.kids, self.hidden_edges)
+
+        self.roots = list(walk.roots)
+        for node in sorted(relevant.intersection(pinned)):
+            self._add_nameless_root(Kind.NATIVE, node, "held by native code")
+        for loop in self.loops:
+            self._add_nameless_root(Kind.CYCLE, self._face_of(loop), "in an uncollectable cycle")
+        self.roots_at: dict[int, list[Root]] = defaultdict(list)
+        self.roots_of: dict[Owner, list[Root]] = defaultdict(list)
+        for root in self.roots:
+            self.roots_at[root.node].append(root)
+            self.roots_of[root.owner].append(root)
+
+        self.owners = list(dict.fromkeys(root.owner for root in self.roots if root.node in relevant))
+        self.bits = {owner: 1 << position for position, owner in enumerate(self.owners)}
+        self.masks: dict[int, int] = {}  # only for nodes that lead to a buffer
+        self.garbage_tops: set[int] = set()  # one member of each cycle that garbage hangs from
+        for group in groups:
+            mask = 0
+            for node in group:
+                for root in self.roots_at.get(node, ()):
+                    mask |= self.bits[root.owner]
+                for parent in self.parents[node]:
+                    mask |= self.masks.get(parent, 0)
+            if not mask and all(parent not in self.masks for node in group for parent in self.parents[node]):
+                self.garbage_tops.add(self._face_of(group))
+            self.masks.update(dict.fromkeys(group, mask))
+        self.buffers_by_mask: dict[int, list[int]] = defaultdict(list)
+        for node in buffers:
+            self.buffers_by_mask[self.masks[node]].append(node)
+
+    def _add_nameless_root(self, kind: Kind, node: int, where: str) -> None:
+        owner = Owner(kind, f"<{self.title(node)} {where}>")
+        self.roots.append(Root(owner, owner.name, node))
+
+    def _face_of(self, loop: list[int]) -> int:
+        """The member of a cycle that a person would recognise: a plain instance, or else the first found."""
+
+        def rank(node: int) -> tuple[bool, bool, int]:
+            module = inert.class_module(type(self.objects[node]))
+            return module in ("", "collections") or node in self.readers, module != "__main__", node
+
+        return min(loop, key=rank)
+
+    def title(self, node: int) -> str:
+        """What a node is, in a word."""
+        obj = self.objects[node]
+        if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
+            return f"method {obj.__func__.__qualname__}"
+        if type(obj) is types.FunctionType:
+            return f"function {obj.__name__}"
+        return f"class {inert.class_name(obj)}" if inert.is_a(obj, type) else inert.type_name(obj)
+
+    def mask_of(self, *kinds: Kind) -> int:
+        return sum(bit for owner, bit in self.bits.items() if owner.kind in kinds)
+
+    def owners_in(self, mask: int) -> Iterator[Owner]:
+        while mask:
+            lowest = mask & -mask
+            yield self.owners[lowest.bit_length() - 1]
+            mask ^= lowest
+
+    def owners_of(self, nodes: Iterable[int]) -> list[Owner]:
+        """Everybody who reaches one of `nodes`, the user's own names first."""
+        union = 0
+        for mask in {self.masks.get(node, 0) for node in nodes}:
+            union |= mask
+        return sorted(self.owners_in(union), key=lambda owner: owner.kind.value)
+
+    def cut_of(self, owners: Iterable[Owner]) -> Cut:
+        return Cut(roots=frozenset(root for owner in owners for root in self.roots_of[owner]))
+
+    def below(self, *nodes: int) -> set[int]:
+        return reach(nodes, self.kids)
+
+    def doomed(self, cut: Cut) -> set[int]:
+        """The nodes that are alive now, and dead after `cut` and a garbage collection."""
+        region = self.below(*(root.node for root in cut.roots), *(child for _, child in cut.edges))
+        alive = {node for node in region if self._held_from_outside(node, region, cut)}
+        for loop in self.loops:
+            if loop[0] in region:
+                left = cycles.components(set(loop), self.kids, self.parents, cut.edges)
+                alive.update(
+                    group[0] for group in cycles.uncollectable(left, self.kids, self.hidden_edges, cut.edges)
+                )
+        waiting = list(alive)
+        while waiting:
+            node = waiting.pop()
+            for kid in self.kids[node]:
+                if kid not in alive and (node, kid) not in cut.edges:
+                    alive.add(kid)
+                    waiting.append(kid)
+        return {node for node in region - alive if self.masks.get(node) != 0}
+
+    def _held_from_outside(self, node: int, region: set[int], cut: Cut) -> bool:
+        return (
+            node in self._pinned
+            or node in cut.kept
+            or any(r not in cut.roots and r.owner.kind is not Kind.CYCLE for r in self.roots_at.get(node, ()))
+            or any(
+                parent not in region and self.masks.get(parent) != 0 and (parent, node) not in cut.edges
+                for parent in self.parents[node]
+            )
+        )
+
+    def freed(self, cut: Cut) -> set[int]:
+        """The buffers that `cut` is sure to free."""
+        return self.sure(self.doomed(cut))
+
+    def sure(self, nodes: Iterable[int]) -> set[int]:
+        return {n for n in nodes if n in self.buffers and self.buffers[n].certain and self.buffers[n].nbytes}
+
+    def garbage(self) -> set[int]:
+        return self.sure(self.buffers_by_mask.get(0, ()))
+
+    def sizes(self, nodes: Iterable[int]) -> Counter[str]:
+        """Bytes by device of the buffers among `nodes`."""
+        total: Counter[str] = Counter()
+        for node in nodes:
+            if (buffer := self.buffers.get(node)) and buffer.nbytes:
+                total[buffer.device] += buffer.nbytes
+        return total
+
+    def size(self, nodes: Iterable[int]) -> int:
+        return self.sizes(nodes).total()

@@ -1,0 +1,123 @@
+"""Spelling the way from an owner to a node, as Python for as long as Python can express it."""
+
+from __future__ import annotations
+
+import heapq
+import types
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+from nbmem.heap import inert, slots
+from nbmem.heap.graph import Heap
+from nbmem.heap.slots import Slot
+from nbmem.heap.terms import Kind, Owner, Root
+
+_AWKWARD = (types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType)
+GARBAGE = Owner(Kind.CYCLE, "<garbage>")
+
+
+class Route(NamedTuple):
+    root: Root
+    nodes: list[int]  # from the root's node to the target
+    cost: float
+
+
+class Paths:
+    """`cost` and `shorten` are where knowledge of a library makes a path easier to read."""
+
+    def __init__(
+        self,
+        heap: Heap,
+        cost: Callable[[object], float | None],
+        shorten: Callable[[str, list[object], list[str]], None],
+    ) -> None:
+        self._heap, self._library_cost, self._shorten = heap, cost, shorten
+        self._steps: dict[int, dict[int, list[tuple[str, Slot | None]]]] = {}
+
+    def route(self, target: int, owner: Owner | None = None) -> Route:
+        """The most readable route to `target`: from `owner`, or else from the best kind of owner it has."""
+        heap = self._heap
+        owners = [owner] if owner else heap.owners_of([target])
+        wanted = sum(heap.bits[each] for each in owners if each.kind is owners[0].kind)
+        queue, onward = [(self._cost(target), target)], {target: target}
+        while True:
+            cost, node = heapq.heappop(queue)
+            roots = [root for root in heap.roots_at.get(node, ()) if heap.bits[root.owner] & wanted]
+            if not wanted and node in heap.garbage_tops:
+                roots = [Root(GARBAGE, f"<unreachable {heap.title(node)}>", node)]
+            if roots:
+                nodes = [node]
+                while nodes[-1] != target:
+                    nodes.append(onward[nodes[-1]])
+                return Route(roots[0], nodes, cost)
+            for parent in heap.parents[node]:
+                if parent not in onward and (heap.masks[parent] & wanted or not wanted):
+                    onward[parent] = node
+                    heapq.heappush(queue, (cost + self._cost(parent), parent))
+
+    def _cost(self, node: int) -> float:
+        obj = self._heap.objects[node]
+        if (cost := self._library_cost(obj)) is not None:
+            return cost
+        if inert.is_a(obj, type):
+            return 20
+        return 0.25 if inert.is_a(obj, dict) else 3 if inert.is_a(obj, _AWKWARD) else 1
+
+    def to(self, target: int, owner: Owner | None = None) -> str:
+        return self.spell(self.route(target, owner))
+
+    def every(self, target: int, owner: Owner, most: int = 5) -> list[str]:
+        """The best path from `owner`, then one for each other place inside it that holds `target` directly."""
+        heap, best = self._heap, self.route(target, owner)
+        found = [self.spell(best)]
+        for parent in dict.fromkeys(heap.parents[target] if len(best.nodes) > 1 else ()):
+            if heap.masks[parent] & heap.bits[owner] and parent not in heap.readers and len(found) < most:
+                route = self.route(parent, owner)
+                if target not in route.nodes:
+                    onward = route._replace(nodes=[*route.nodes, target])
+                    found += [self.spell(onward, step) for step, _ in self.steps(parent, target)[:most]]
+        return list(dict.fromkeys(found))[:most]
+
+    def spell(self, route: Route, last_step: str | None = None) -> str:
+        nodes = route.nodes
+        steps = [self.steps(parent, child)[0][0] for parent, child in pairwise(nodes)]
+        if last_step is not None:
+            steps[-1] = last_step
+        for position, step in enumerate(steps[:-1]):
+            if step == ".__dict__" and steps[position + 1].startswith((".", " ")):
+                steps[position] = ""
+        self._shorten(route.root.path, [self._heap.objects[node] for node in nodes], steps)
+        return route.root.path + "".join(steps)
+
+    def steps(self, parent: int, child: int) -> list[tuple[str, Slot | None]]:
+        """Each way in which `parent` holds `child`: its spelling, and its slot if that can be changed."""
+        if parent not in self._steps:
+            self._steps[parent] = self._describe(parent)
+        found = self._steps[parent].get(id(self._heap.objects[child]))
+        is_loan = parent in self._heap.readers and child in self._heap.readers
+        return found or [("" if is_loan else f" -> {self._heap.title(child)}", None)]
+
+    def dict_owner(self, node: int) -> int | None:
+        """The object or class whose `__dict__` this node is."""
+        objects = self._heap.objects
+        if type(objects[node]) is dict:
+            for parent in self._heap.parents[node]:
+                read = inert.class_dict if inert.is_a(objects[parent], type) else inert.instance_vars
+                if read(objects[parent]) is objects[node]:
+                    return parent
+        return None
+
+    def _describe(self, node: int) -> dict[int, list[tuple[str, Slot | None]]]:
+        heap, found = self._heap, defaultdict(list[tuple[str, Slot | None]])
+        obj, owner = heap.objects[node], self.dict_owner(node)
+        if node in heap.readers:
+            for step, child in heap.readers[node].hidden_edges(obj):
+                found[id(child)].append((step, None))
+        wanted = {id(heap.objects[kid]) for kid in heap.kids[node]}
+        for step, child_id, slot in slots.children(obj, wanted, as_attributes=owner is not None):
+            if slot and owner is not None and inert.is_a(heap.objects[owner], type):
+                slot = Slot(heap.objects[owner], slot.key)  # a class's dict must never be changed directly
+            found[child_id].append((step, slot))
+        return found

@@ -1,0 +1,98 @@
+"""The words that the heap is described in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from nbmem.heap.slots import Slot
+
+
+class Kind(Enum):
+    """What sort of place holds memory. Paths are ranked in this order."""
+
+    NAME = auto()
+    LOCAL = auto()  # a variable of a function that is calling nbmem
+    HISTORY = auto()
+    TRACEBACK = auto()
+    SCRIPT = auto()  # the copy of its globals that %run keeps
+    THREAD = auto()
+    LIBRARY = auto()
+    UNDO = auto()
+    CYCLE = auto()  # one that the garbage collector cannot see
+    NATIVE = auto()  # references that nothing in Python accounts for
+
+
+class Owner(NamedTuple):
+    """A holder as the user thinks of it. One output has many roots (`Out[3]`, `_3`, `_`), but one owner."""
+
+    kind: Kind
+    name: str
+
+
+@dataclass(eq=False)
+class Root:
+    """One reference into the graph from outside it."""
+
+    owner: Owner
+    path: str
+    node: int
+    slot: Slot | None = None
+
+
+class Extent(NamedTuple):
+    """The memory that one object says it has."""
+
+    device: str
+    address: int
+    nbytes: int
+    own: bool  # False: it may be borrowed from another object
+    certain: bool = True  # False: the memory may outlive the object
+    watchable: bool = False  # a lasting weak reference to the object does no harm
+
+
+class Buffer(NamedTuple):
+    """One allocation. File-backed bytes are in `mapped`, and not in `nbytes`."""
+
+    device: str
+    address: int
+    nbytes: int
+    mapped: int
+    certain: bool
+
+
+@dataclass(frozen=True)
+class Cut:
+    """References that an action removes. `kept` nodes gain a new one."""
+
+    roots: frozenset[Root] = frozenset()
+    edges: frozenset[tuple[int, int]] = frozenset()
+    kept: frozenset[int] = frozenset()
+
+    @staticmethod
+    def join(*cuts: Cut) -> Cut:
+        return Cut(
+            frozenset(root for cut in cuts for root in cut.roots),
+            frozenset(edge for cut in cuts for edge in cut.edges),
+            frozenset(node for cut in cuts for node in cut.kept),
+        )
+
+
+class Reader:
+    """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
+
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        """(step in a path, child) for each reference that is held in C or C++."""
+        return []
+
+    def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
+        """What to add to the Python reference count to get the number of holders."""
+        return 0
+
+    def extent(self, obj: Any) -> Extent | None:
+        return None
+
+    def start(self, obj: Any) -> int | None:
+        """The address of the first element that `obj` shows."""
+        return None

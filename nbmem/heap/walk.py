@@ -1,0 +1,187 @@
+"""The forward walk: from roots to everything that they hold, stopping at modules and library classes."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable
+from gc import get_referents
+from itertools import chain
+from typing import Any
+
+from nbmem.heap import inert
+from nbmem.heap.slots import Slot
+from nbmem.heap.terms import Extent, Owner, Reader, Root
+
+_LEAF, _PLAIN, _CLASS = Reader(), Reader(), Reader()
+_CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
+_CHUNK = 1024
+
+
+class Walk:
+    """A growing graph. Nodes are numbered in the order found, and `objects` holds each exactly once."""
+
+    def __init__(
+        self,
+        reader_for: Callable[[type], Reader | None],
+        boundaries: set[int],
+        user_modules: Collection[str],
+        budget: float = float("inf"),
+    ) -> None:
+        self.objects: list[Any] = []
+        self.index: dict[int, int] = {}
+        self.kids: list[list[int]] = []
+        self.readers: dict[int, Reader] = {}
+        self.extents: dict[int, Extent] = {}
+        self.roots: list[Root] = []
+        self.hidden_edges: set[tuple[int, int]] = set()  # those that the collector cannot see
+        self.boundaries = boundaries
+        self.user_modules = user_modules
+        self.budget = budget  # references that may still be looked at; below zero the walk is partial
+        self._reader_for = reader_for
+        self._kinds: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
+        self._edges_in: Counter[int] = Counter()
+        self._hidden_in: Counter[int] = Counter()
+
+    def add(self, obj: object, always: bool = False) -> int | None:
+        """The node of `obj`, or None if it is not worth one. Call `drain` to walk on from it."""
+        node = self.index.get(id(obj))
+        if node is not None:
+            return node
+        kind = self._kinds.get(id(type(obj))) or self._classify(type(obj))
+        if not always and (kind is _LEAF or id(obj) in self.boundaries):
+            return None
+        if kind is _CLASS and self.is_library_class(obj) and not always:
+            self.boundaries.add(id(obj))
+            return None
+        node = self.index[id(obj)] = len(self.objects)
+        self.objects.append(obj)
+        if type(kind) is not Reader:
+            self.readers[node] = kind
+        return node
+
+    def add_root(self, owner: Owner, path: str, obj: object, slot: Slot | None = None) -> None:
+        node = self.add(obj)
+        if node is not None:
+            self.roots.append(Root(owner, path, node, slot))
+            self._edges_in[node] += 1
+
+    def add_edge(self, parent: int, child: int, hidden: bool = False, counted: bool = True) -> None:
+        self.kids[parent].append(child)
+        self._edges_in[child] += counted
+        if hidden:
+            self.hidden_edges.add((parent, child))
+
+    def discount(self, node: int, references: int) -> None:
+        """Leave out of the audit some references that nbmem itself causes."""
+        self._edges_in[node] += references
+
+    def is_library_class(self, cls: Any) -> bool:
+        return inert.class_module(cls) not in self.user_modules and inert.is_importable(cls)
+
+    def drain(self) -> None:
+        objects, kids, add, first = self.objects, self.kids, self.add, len(self.kids)
+        while len(kids) < len(objects):
+            node = len(kids)
+            if self.budget < 0 or id(objects[node]) in self.boundaries:
+                kids.append([])
+                continue
+            referents = get_referents(objects[node])
+            if len(referents) > _CHUNK // 8:
+                referents = self._without_barren(referents)
+            self.budget -= len(referents)
+            kids.append([] if self.budget < 0 else [kid for kid in map(add, referents) if kid is not None])
+            if node in self.readers:
+                self._read(node)
+        self._edges_in.update(chain.from_iterable(kids[first:]))
+
+    def _read(self, node: int) -> None:
+        reader, obj, kids = self.readers[node], self.objects[node], self.kids[node]
+        visible = set(kids)
+        edges = reader.hidden_edges(obj)
+        self.budget -= 4 + len(edges)
+        for _, child in edges:
+            if (kid := self.add(child)) is not None:
+                self._hidden_in[kid] += 1
+                if kid in visible:  # torch shows the collector some of its edges, some of the time
+                    visible.remove(kid)
+                else:
+                    kids.append(kid)
+                    self.hidden_edges.add((node, kid))
+        if extent := reader.extent(obj):
+            self.extents[node] = extent
+
+    def _classify(self, cls: type) -> Reader:
+        if issubclass(cls, type):
+            kind = _CLASS
+        elif issubclass(cls, (types.ModuleType, Walk)):
+            kind = _LEAF
+        else:
+            kind = self._reader_for(cls) or (
+                _PLAIN if inert.class_flags(cls) & inert.COLLECTED_TYPE else _LEAF
+            )
+        self._kinds[id(cls)] = kind
+        return kind
+
+    def _without_barren(self, referents: list[Any]) -> list[Any]:
+        """Skip stretches of plain data, such as a list of a million token lists, at the speed of C."""
+        kept = []
+        for start in range(0, len(referents), _CHUNK):
+            chunk = referents[start : start + _CHUNK]
+            if self.budget < 0 or not self._is_barren(chunk):
+                kept += chunk
+        return kept
+
+    def _is_barren(self, level: list[Any]) -> bool:
+        for _ in range(6):
+            self.budget -= len(level) / 8
+            classes = list(map(type, level))
+            holding = {
+                key
+                for key, cls in dict(zip(map(id, classes), classes, strict=True)).items()
+                if (self._kinds.get(key) or self._classify(cls)) is not _LEAF
+            }
+            if not holding:
+                return True
+            if not holding <= _CONTAINER_TYPES:
+                return False
+            # Without this, containers that share their children would multiply at each level.
+            level = get_referents(*dict(zip(map(id, level), level, strict=True)).values())
+        return False
+
+    def unexplained(self, nodes: Iterable[int] | None = None) -> dict[int, int]:
+        """The audit: how many holders each node has beyond the references that the walk has seen.
+
+        The caller must hold no walked object in a variable of its own.
+        """
+        objects, probe = self.objects, [object()]
+        own = sys.getrefcount(probe[0])
+        extra = {}
+        for node in range(len(objects)) if nodes is None else nodes:
+            holders = sys.getrefcount(objects[node]) - own
+            if node in self.readers:
+                holders += self.readers[node].native_holders(objects[node], self._hidden_in[node])
+            if holders > self._edges_in[node]:
+                extra[node] = holders - self._edges_in[node]
+        return extra
+
+
+def reach(starts: Iterable[int], edges: list[list[int]], avoid: Collection[int] = ()) -> set[int]:
+    """The nodes that `edges` lead to from `starts`, never entering `avoid`."""
+    found = {node for node in starts if node not in avoid}
+    waiting = list(found)
+    while waiting:
+        for node in edges[waiting.pop()]:
+            if node not in found and node not in avoid:
+                found.add(node)
+                waiting.append(node)
+    return found
+
+
+def invert(kids: list[list[int]]) -> list[list[int]]:
+    parents: list[list[int]] = [[] for _ in kids]
+    for node, children in enumerate(kids):
+        for child in children:
+            parents[child].append(node)
+    return parents

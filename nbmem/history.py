@@ -1,0 +1,116 @@
+"""What is remembered between cells: plain data and weak references. `tracking` writes it, rules read it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbmem.records import Cell
+
+MOST_CELLS = 10_000
+Span = tuple[int | None, int | None]  # the first and the last of some cells
+
+
+class Birth(NamedTuple):
+    """The cell that made a buffer. Where tracking had to skip, it is one of `first` to `last`."""
+
+    serial: int
+    first: int | None  # None: before nbmem was loaded
+    last: int | None
+
+    @property
+    def cell(self) -> int | None:
+        return self.last if self.first == self.last else None
+
+
+class Stamp(NamedTuple):
+    address: int
+    nbytes: int
+    birth: Birth
+    watch: weakref.ref[Any] | None
+
+
+class Births:
+    """Buffers' dates, by the id of the object that has the memory.
+
+    A storage is watched through a weak reference. An array cannot be, since that would make its `resize`
+    fail; it is recognised by id, address and size, and `tracking` forgets it when it goes missing.
+    """
+
+    def __init__(self) -> None:
+        self.stamps: dict[int, Stamp] = {}
+        self.span: Span = (None, None)  # the date for whatever is first seen now
+        self._serials = itertools.count()
+
+    def stamp(
+        self, obj: object, address: int, nbytes: int, watchable: bool, span: Span | None = None
+    ) -> Birth:
+        stamp = self.stamps.get(id(obj))
+        if stamp is None or stamp[:2] != (address, nbytes):
+            birth = Birth(next(self._serials), *(span or self.span))
+            # The callback is all C, so it cannot swallow a KeyboardInterrupt in the user's code.
+            watch = weakref.ref(obj, functools.partial(self.stamps.pop, id(obj))) if watchable else None
+            stamp = self.stamps[id(obj)] = Stamp(address, nbytes, birth, watch)
+        return stamp.birth
+
+    def forget_unwatched(self, ids: Iterable[int]) -> None:
+        for key in list(ids):
+            if (stamp := self.stamps.get(key)) and stamp.watch is None:
+                del self.stamps[key]
+
+
+@dataclass
+class Value:
+    """What a name was bound to when it was last walked."""
+
+    identity: int
+    type_name: str
+    watch: weakref.ref[Any] | None
+    serials: frozenset[int]  # of the buffers that it reached
+    nbytes: int
+    unwatched: frozenset[int]  # ids of the arrays among them
+    role: str  # "model", "optimizer" or ""
+
+
+@dataclass
+class Usage:
+    """A name's story. Times are ticks; see `History.tick`."""
+
+    value: Value
+    bound: int
+    used: int
+    used_in: int | None  # the same, as an execution count
+    grew_in: list[int] = field(default_factory=list)  # execution counts
+    uses_since_growth: int = 0
+    loaded_from: bool = False  # a cell has used it together with `load_state_dict`
+
+
+class Departure(NamedTuple):
+    """The user deleted or rebound a name that reached buffers."""
+
+    name: str
+    value: Value
+    deleted: bool  # or else rebound
+    cell: int | None
+    tick: int
+    heirs: frozenset[str]  # names that took the buffers over in that cell, or used them afterwards in it
+
+
+@dataclass
+class History:
+    births: Births = field(default_factory=Births)
+    cells: deque[Cell] = field(default_factory=lambda: deque(maxlen=MOST_CELLS))
+    names: dict[str, Usage] = field(default_factory=dict)
+    departures: deque[Departure] = field(default_factory=lambda: deque(maxlen=200))
+    tick: int = 0  # finished cells, not counting those that only asked nbmem something
+    array_free_level: int | None = None  # unexplained RAM at which a search for arrays last found none
+
+    def idle(self, name: str) -> int:
+        """For how many finished cells the name has not been used."""
+        usage = self.names.get(name)
+        return max(0, self.tick - 1 - usage.used) if usage else 0

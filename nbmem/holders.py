@@ -1,0 +1,134 @@
+"""From a snapshot to the rows of a report: who holds how much, since when."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from nbmem import wording
+from nbmem.adapters.inventory import Inventory
+from nbmem.heap.paths import GARBAGE
+from nbmem.heap.terms import Kind, Owner
+from nbmem.history import Span
+from nbmem.records import ByName, Explanation, Holder, HoldingPath
+
+_NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
+_MOST_PATHS = 200
+
+
+@dataclass
+class _Tally:
+    retained: int = 0
+    at_least: bool = False
+    roles: Counter[str] = field(default_factory=Counter)
+    dates: Counter[Span] = field(default_factory=Counter)
+    partners: Counter[int] = field(default_factory=Counter)  # bytes, by the mask of all who share them
+
+
+def main_cell(dates: Counter[Span]) -> int | None:
+    """The cell that made most of the bytes, if that is known."""
+    first, last = dates.most_common(1)[0][0] if dates else (None, None)
+    return last if first == last else None
+
+
+def made_in(dates: Iterable[Span]) -> str:
+    cells = {cell for span in dates for cell in span if cell is not None}
+    if not cells:
+        return ""
+    return str(min(cells)) if len(cells) == 1 else f"{min(cells)}-{max(cells)}"
+
+
+def list_holders(
+    inventory: Inventory, threshold: int, sizes: Mapping[int, int] | None = None
+) -> list[Holder]:
+    """One row for each owner and device, largest first. `sizes` restricts it to these bytes of these buffers."""
+    heap, births = inventory.heap, inventory.snapshot.births
+    native = heap.mask_of(Kind.NATIVE)
+    shares: dict[tuple[int, str], _Tally] = defaultdict(_Tally)
+    for node, buffer in heap.buffers.items():
+        if nbytes := buffer.nbytes if sizes is None else sizes.get(node, 0):
+            share = shares[heap.masks[node], buffer.device]
+            share.retained += nbytes * buffer.certain
+            share.at_least |= not buffer.certain
+            share.roles[inventory.roles[node]] += nbytes
+            share.dates[births[node].first, births[node].last] += nbytes
+
+    tallies: dict[tuple[Owner, str], _Tally] = defaultdict(_Tally)
+    for (mask, device), share in shares.items():
+        owners = list(heap.owners_in(mask)) or [GARBAGE]
+        for owner in owners:
+            tally = tallies[owner, device]
+            tally.retained += share.retained if len(owners) == 1 else 0
+            tally.at_least |= share.at_least or bool(mask & native and len(owners) > 1)
+            tally.roles += share.roles
+            tally.dates += share.dates
+            tally.partners[mask] += share.roles.total() if len(owners) > 1 else 0
+    rows = [
+        _row(inventory, owner, device, tally)
+        for (owner, device), tally in tallies.items()
+        if owner.kind not in _NOT_THE_USERS or tally.roles.total() >= threshold
+    ]
+    return sorted(rows, key=lambda row: (-row.retained, -row.reachable, row.name))
+
+
+def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Holder:
+    heap, reachable = inventory.heap, tally.roles.total()
+    what = "unreachable objects" if owner is GARBAGE else inventory.describe(heap.roots_of[owner][0].node)
+    roles = [(role, nbytes) for role, nbytes in tally.roles.most_common() if nbytes * 50 >= reachable]
+    if len(roles) > 1:
+        what += ": " + ", ".join(f"{wording.size(nbytes)} {role}" for role, nbytes in roles)
+    elif roles[0][0] not in ("tensors", "arrays"):
+        what += f": {roles[0][0]}"
+    mask, shared = tally.partners.most_common(1)[0]
+    partners = (
+        [other.name for other in heap.owners_in(mask) if other != owner] if shared * 50 >= reachable else []
+    )
+    dates = [span for span, nbytes in tally.dates.items() if nbytes * 1000 >= reachable] or list(tally.dates)
+    return Holder(
+        owner.name, device, tally.retained, reachable, main_cell(tally.dates), what, tally.at_least,
+        made_in(dates), tuple(partners[:8]),
+    )  # fmt: skip
+
+
+def survivors(inventory: Inventory, threshold: int, new_bytes: Mapping[int, int]) -> list[Holder]:
+    """The holders of new memory. Of those who share some, only the most natural one is listed."""
+    heap, paths = inventory.heap, inventory.snapshot.paths
+    natural = set()
+    for nodes in heap.buffers_by_mask.values():
+        largest = max(nodes, key=lambda node: new_bytes.get(node, 0))
+        if largest in new_bytes:
+            natural.add((paths.route(largest).root.owner.name, heap.buffers[largest].device))
+    rows = [
+        row
+        for row in list_holders(inventory, threshold, new_bytes)
+        if row.retained or (row.name, row.device) in natural
+    ]
+    return sorted(rows, key=lambda row: -row.reachable)
+
+
+def explain(
+    inventory: Inventory, title: str, node: int | None, buffers: set[int], note: str = ""
+) -> Explanation:
+    """A path from each owner to `node`, or else to the largest of `buffers` that it reaches."""
+    heap, paths = inventory.heap, inventory.snapshot.paths
+    targets = [
+        *([] if node is None else [node]),
+        *sorted(buffers, key=lambda each: -heap.buffers[each].nbytes),
+    ]
+    first_with_mask = {heap.masks[target]: target for target in reversed(targets)}
+    targets = sorted(first_with_mask.values(), key=targets.index)
+    owners, found = heap.owners_of(targets), []
+    for owner in owners[:_MOST_PATHS]:
+        target = next(each for each in targets if heap.masks[each] & heap.bits[owner])
+        frees = ByName(heap.sizes(heap.sure(heap.buffers_by_mask.get(heap.bits[owner], ()))))
+        shares_only = node is not None and target != node
+        found += [HoldingPath(path, owner.name, frees, shares_only) for path in paths.every(target, owner)]
+    if node is None and 0 in first_with_mask:
+        garbage = ByName(heap.sizes(heap.garbage()))
+        found.append(HoldingPath(paths.to(first_with_mask[0]), GARBAGE.name, garbage))
+    if len(owners) > _MOST_PATHS:
+        note = f"{note} {len(owners) - _MOST_PATHS:,} more holders are not listed.".strip()
+    together = heap.sizes(buffers & (heap.freed(heap.cut_of(owners)) | heap.garbage()))
+    found.sort(key=lambda path: path.shares_only)
+    return Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note)

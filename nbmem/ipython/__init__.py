@@ -1,0 +1,1 @@
+"""The IPython extension: magics, and hooks around every cell."""

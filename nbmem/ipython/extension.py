@@ -1,0 +1,39 @@
+"""Loading and unloading. Neither imports torch or matplotlib."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbmem.cleaning import folder
+from nbmem.history import History
+from nbmem.ipython.hooks import CellHooks
+from nbmem.ipython.magics import MemoryMagics
+from nbmem.render import shown
+from nbmem.session import session
+from nbmem.settings import Nbmem
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    session.shell, session.settings, session.history = shell, Nbmem(parent=shell), History()
+    shell.configurables.append(session.settings)
+    hooks = CellHooks(shell, session)
+    shell.register_magics(MemoryMagics(shell, hooks))
+    hooks.install()
+    folder.sweep(session.settings.undo_folder)
+
+
+def unload(shell: Any) -> None:
+    """Saved copies stay, so that `%reload_ext` never costs the user an undo."""
+    magics = shell.magics_manager.registry.pop(MemoryMagics.__name__, None)
+    if magics is None:
+        return
+    magics.hooks.uninstall()
+    for kind, table in magics.magics.items():
+        for name in table:
+            shell.magics_manager.magics[kind].pop(name, None)
+    shell.configurables[:] = [
+        each for each in shell.configurables if each is not magics and each is not session.settings
+    ]
+    session.shell, session.history = None, History()
+    shown.forget()

@@ -1,0 +1,208 @@
+"""What runs before and after every cell. A failure in here never fails the user's cell."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbmem import render
+from nbmem.errors import NbmemError
+from nbmem.records import Cell, Holder, Tracked
+from nbmem.session import Baseline, Session
+from nbmem.tracking.diary import Diary
+from nbmem.tracking.gauge import Gauge
+from nbmem.tracking.mentions import Mentions
+
+_MEMTRACK = re.compile(r"\s*%%memtrack\s*(#.*)?\s*")
+_RAM_NOISE = 4  # times the threshold
+
+
+def comment_out_memtrack(lines: list[str]) -> list[str]:
+    """Let IPython run a `%%memtrack` cell as an ordinary one; the hooks do the tracking.
+
+    So the last expression, line numbers, `await` and everything else behave exactly as they do untracked.
+    """
+    if not lines or not _MEMTRACK.fullmatch(lines[0]):
+        return lines
+    body = list(itertools.dropwhile(str.isspace, lines[1:]))
+    if body and body[0].lstrip().startswith("%%"):  # a cell magic has to be on the first line
+        return comment_out_memtrack(body)
+    indent = body[0][: -len(body[0].lstrip())] if body else ""
+    return ["# %%memtrack\n", *(line.removeprefix(indent) for line in lines[1:])]
+
+
+comment_out_memtrack.has_side_effects = True  # type: ignore[attr-defined]  # so a terminal waits for a blank line
+
+
+def asks_for_tracking(source: str) -> bool:
+    lines = (line for line in source.splitlines() if line.strip())
+    return any(
+        map(_MEMTRACK.fullmatch, itertools.takewhile(lambda line: line.lstrip().startswith("%%"), lines))
+    )
+
+
+def _running_count(shell: Any) -> int:
+    """IPython 9 has moved its counter on by the time a cell starts, so go by the inputs that it has stored."""
+    count: int = shell.execution_count
+    return count if len(shell.history_manager.input_hist_raw) >= count else count - 1
+
+
+@dataclass
+class _Run:
+    info: Any
+    looks: int
+    gauge: Gauge
+    baseline: Baseline | None = None
+    mentions: Mentions = field(default_factory=Mentions)
+    gains: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+class CellHooks:
+    def __init__(self, shell: Any, session: Session) -> None:
+        self.summarise_every_cell = False
+        self._shell, self._session, self._diary = shell, session, Diary(session.history)
+        self._run: _Run | None = None
+        self._last_look: int | None = None
+        self._warned: set[str] = set()
+
+    def install(self) -> None:
+        shell = self._shell
+        with self._guarded("load"):
+            self._diary.update(self._session.scope(), Mentions(), None)  # what exists already has no date
+            loading = shell.displayhook.exec_result  # the rest of the cell that loads nbmem counts too
+            if loading is not None:
+                self._open(loading.info, loading.execution_count)
+        shell.events.register("pre_run_cell", self.before_cell)
+        shell.events.register("post_run_cell", self.after_cell)
+        shell.ast_transformers.append(self)
+        shell.input_transformers_cleanup.append(comment_out_memtrack)
+        self._session.before_look = self._catch_up
+
+    def uninstall(self) -> None:
+        shell = self._shell
+        for event, hook in (("pre_run_cell", self.before_cell), ("post_run_cell", self.after_cell)):
+            with contextlib.suppress(ValueError):
+                shell.events.unregister(event, hook)
+        for hooks, hook in (
+            (shell.ast_transformers, self),
+            (shell.input_transformers_cleanup, comment_out_memtrack),
+        ):
+            with contextlib.suppress(ValueError):
+                hooks.remove(hook)
+        if self._run:
+            self._run.gauge.stop()
+        self._run, self._session.cell, self._session.before_look = None, None, lambda: None
+
+    @contextlib.contextmanager
+    def _guarded(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if step not in self._warned:
+                self._warned.add(step)
+                print(
+                    f"nbmem could not {step} ({type(error).__name__}: {error}). Your code is not affected.",
+                    file=sys.stderr,
+                )
+
+    def visit(self, tree: ast.AST) -> ast.AST:
+        """IPython hands this every piece of code that it is about to run, that of `%%time` included."""
+        with self._guarded("read this cell"):
+            if self._run:
+                self._run.mentions.note(tree)
+        return tree
+
+    def before_cell(self, info: Any) -> None:
+        with self._guarded("start tracking"):
+            if self._run and not info.store_history:
+                return  # a magic such as %%capture is running its body
+            if self._run:
+                self._run.gauge.stop()
+            self._open(info, _running_count(self._shell))
+
+    def _open(self, info: Any, number: int | None) -> None:
+        session, baseline = self._session, None
+        self._run, session.cell = None, number if info.store_history else None
+        if asks_for_tracking(info.raw_cell):
+            with self._guarded("track this cell"):
+                baseline = session.start_tracking()
+        self._run = _Run(info, session.looks, baseline.gauge if baseline else Gauge(), baseline)
+
+    def _catch_up(self) -> None:
+        """Before a look in the middle of a cell, take in what the cell has done so far."""
+        with self._guarded("date new buffers"):
+            if self._run:
+                self._run.gains += self._diary.update(
+                    self._session.scope(), self._run.mentions, self._session.cell
+                )
+        # What the look finds undated was made some time since the previous look.
+        if (cell := self._session.cell) is not None:
+            self._session.history.births.span, self._last_look = (self._last_look, cell), cell
+
+    def after_cell(self, result: Any) -> None:
+        run, session = self._run, self._session
+        if run is None or (result is not None and result.info is not run.info):
+            return
+        self._run = None
+        try:
+            with self._guarded("record this cell"):
+                self._close(run, result)
+        finally:
+            session.cell = None
+
+    def _close(self, run: _Run, result: Any) -> None:
+        session, history = self._session, self._session.history
+        lines = (
+            line.strip()
+            for line in run.info.raw_cell.splitlines()
+            if line.strip() and not _MEMTRACK.fullmatch(line)
+        )
+        failed = result is None or not result.success
+        record = run.gauge.stop(
+            session.cell, failed, next(lines, "")[:60], "_record_memory_history" in run.mentions.words
+        )
+        history.cells.append(record)
+        is_work = session.looks == run.looks or bool(run.gains)
+        try:
+            run.gains += self._diary.update(session.scope(), run.mentions, session.cell, record.seconds)
+            self._release_undo_leftovers()
+            if run.baseline:
+                render.show(session.finish_tracking(run.baseline, record))
+            elif self.summarise_every_cell and is_work:
+                self._summarise(record, run.gains)
+        finally:
+            history.tick += is_work
+
+    def _release_undo_leftovers(self) -> None:
+        history = self._session.history
+        dropped = (
+            d.value.serials
+            for d in history.departures
+            if d.tick == history.tick and d.cell == self._session.cell and (d.deleted or d.value.role)
+        )
+        if any(
+            not serials.isdisjoint(saved.serials)
+            for serials in dropped
+            for saved in self._session.store.stack
+        ):
+            with contextlib.suppress(NbmemError):  # then it stays in memory, and %memreport says so
+                self._session.release_undo_leftovers()
+
+    def _summarise(self, record: Cell, gains: Counter[tuple[str, str]]) -> None:
+        threshold = max(1, self._session.settings.threshold)
+        moved = (
+            max(abs(change), record.peak[name]) / (_RAM_NOISE if name == "cpu" else 1)
+            for name, change in record.change.items()
+        )
+        if max(*moved, gains.total()) >= threshold:
+            survivors = (
+                Holder(name, device, 0, nbytes, record.cell) for (name, device), nbytes in gains.most_common()
+            )
+            render.show(Tracked(record, tuple(survivors), ()))

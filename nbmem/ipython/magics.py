@@ -1,0 +1,219 @@
+"""The magics. They parse, call the session and display; nothing else."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+
+from nbmem import api, render
+from nbmem.errors import NbmemError, suggestion
+from nbmem.ipython.hooks import CellHooks
+from nbmem.records import Explanation
+from nbmem.render import shown
+from nbmem.session import session
+
+FLAGS = {
+    "memclean": ("--stale", "--dry-run", "--no-undo"),
+    "memundo": ("--forget",),
+    "memreport": (),
+    "memtrack": (),
+}
+
+
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except NbmemError as error:
+        raise UsageError(str(error)) from None
+
+
+def _parse(magic: str, line: str, takes_targets: bool = False) -> tuple[set[str], list[str]]:
+    """The flags and the other words. Commas between words and a closing comment are fine."""
+    words = line.partition(" #")[0].replace(",", " ").split() if not line.lstrip().startswith("#") else []
+    allowed = FLAGS[magic]
+    for word in words:
+        if word not in allowed and (word.startswith("-") or not takes_targets):
+            otherwise = (
+                f"It takes {', '.join(allowed)}." if allowed else f"It takes no options; see %{magic}?"
+            )
+            raise UsageError(f"%{magic} does not know {word}. {suggestion(word, allowed, otherwise)}")
+    return set(words) & set(allowed), [word.strip("'\"") for word in words if word not in allowed]
+
+
+def _finding_number(word: str) -> int | None:
+    digits = word.removeprefix("#")
+    return int(digits) if digits.isdecimal() else None
+
+
+@magics_class
+class MemoryMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any, hooks: CellHooks) -> None:
+        super().__init__(shell)
+        self.hooks = hooks
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def memtrack(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run code as usual, then show its change and peak, what survived it, and any new leak.
+
+        ::
+
+            %%memtrack
+            for x, y in batches:
+                losses.append(criterion(model(x), y))
+
+            %memtrack model = build_model()
+
+            %memtrack on      a one-line summary under every cell that moves memory
+            %memtrack off
+        """
+        statement = line.strip()
+        if cell is not None:
+            _parse("memtrack", line)
+            return self._run_tracked(cell, local_ns)
+        switch = statement.partition("#")[0].strip()
+        if switch in ("on", "off"):
+            self.hooks.summarise_every_cell = switch == "on"
+            return None
+        is_unknown_word = switch.isidentifier() and switch not in {
+            **vars(builtins),
+            **self.shell.user_ns,
+            **(local_ns or {}),
+        }
+        if not switch or switch.startswith("--") or is_unknown_word:
+            hint = suggestion(
+                switch.lower().lstrip("-"),
+                ["on", "off", *self.shell.user_ns],
+                "To track a cell, start it with %%memtrack.",
+            )
+            raise UsageError(f"%memtrack takes a statement, on or off. {hint}")
+        return self._run_tracked(statement, local_ns)
+
+    def _run_tracked(self, source: str, local_ns: dict[str, Any] | None) -> Any:
+        """For a statement, and for `run_cell_magic`. A typed `%%memtrack` cell never gets here; see `hooks`."""
+        shell = self.shell
+        source = shell.transform_cell(source)
+        filename = shell.compile.cache(source, shell.execution_count)
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename=filename))
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        parts = [(tree, "exec"), *([(ast.Expression(last.value), "eval")] if last else [])]
+        codes = [
+            compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            for part, mode in parts
+        ]
+        if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
+            raise UsageError("%memtrack cannot await. Start the cell with %%memtrack, or use %memtrack on.")
+        with api.track():
+            for code in codes:
+                value = session.in_flight["result"] = eval(
+                    code, shell.user_global_ns, local_ns or shell.user_ns
+                )
+        return None if source.rstrip().endswith(";") else value
+
+    @line_magic
+    def memreport(self, line: str) -> None:
+        """Show where all memory is now: each device, the findings, and who holds what. It frees nothing.
+
+        ::
+
+            %memreport
+
+        "Frees" is what dropping that holder alone would free. "Reaches" includes what it shares with others.
+        """
+        _parse("memreport", line)
+        render.show(api.report())
+
+    @no_var_expand
+    @line_magic
+    def memwhy(self, line: str) -> None:
+        """Show every path that holds an object, and what dropping each would free.
+
+        ::
+
+            %memwhy model.encoder     any expression
+            %memwhy model             also after `del model`
+            %memwhy 2                 finding 2 of the last report
+        """
+        with _one_line_errors():
+            render.show(self._explain(line.strip()))
+
+    def _explain(self, expression: str) -> Explanation:
+        namespace = self.shell.user_ns
+        if (number := _finding_number(expression)) is not None:
+            return session.why_finding(shown.finding(number))
+        if not expression or expression.startswith("--"):
+            raise UsageError(
+                "%memwhy takes an expression, a deleted name or a finding's number, as in %memwhy model."
+            )
+        session.before_look()
+        departed = {departure.name for departure in session.history.departures}
+        if expression in departed and namespace.get(expression) is None:
+            return session.why_gone(expression)
+        box, problem = [], ""
+        try:
+            box.append(eval(expression, self.shell.user_global_ns, namespace))
+        except NameError as error:
+            hint = suggestion(
+                error.name or expression, [*namespace, *departed], "%memreport lists what holds memory."
+            )
+            problem = f"There is no variable {error.name or expression}. {hint}"
+        except Exception as error:
+            problem = (
+                f"Cannot evaluate {expression} ({type(error).__name__}: {error}). Give a Python expression."
+            )
+        if problem:
+            raise UsageError(problem.partition("\n")[0])
+        return session.why(box, expression)
+
+    @line_magic
+    def memclean(self, line: str) -> None:
+        """Free memory, and show what was predicted beside what was measured. %memundo brings it back.
+
+        ::
+
+            %memclean                  only what is safe: old outputs, the last traceback, garbage,
+                                       optimizers whose model is gone, and the allocators' caches
+            %memclean --stale          stale models too, with their optimizers
+            %memclean 2 3              the fixes for findings 2 and 3 of the last report
+            %memclean model optimizer  remove these names
+            %memclean --dry-run        only show what would happen
+            %memclean --no-undo        save nothing to disk
+        """
+        flags, words = _parse("memclean", line, takes_targets=True)
+        with _one_line_errors():
+            targets = [
+                word if (number := _finding_number(word)) is None else shown.finding(number) for word in words
+            ]
+            stale, dry_run, undo = "--stale" in flags, "--dry-run" in flags, "--no-undo" not in flags
+            render.show(session.cleanup(targets, stale, dry_run, undo, announce=print))
+
+    @line_magic
+    def memundo(self, line: str) -> None:
+        """Bring back what the last cleanup removed. Run it again for the one before.
+
+        ::
+
+            %memundo
+            %memundo --forget     delete all saved copies instead
+        """
+        flags, _ = _parse("memundo", line)
+        with _one_line_errors():
+            render.show(session.store.forget() if flags else api.undo())

@@ -1,0 +1,1 @@
+"""Numbers about the process and its devices. Nothing here looks at a user object."""

@@ -1,0 +1,65 @@
+"""RAM: this process's share, its limit, and its child processes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+import psutil
+
+from nbmem.errors import NbmemError
+from nbmem.meters import cgroup
+from nbmem.wording import KIB, parse_size
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def highest_resident() -> int:
+    """The process's record resident size. Only read: resetting it would change the user's `ru_maxrss`."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def limit() -> int:
+    """The tightest of physical RAM, the cgroup's limit and JupyterHub's MEM_LIMIT."""
+    limits = [psutil.virtual_memory().total, cgroup.limit()]
+    with contextlib.suppress(NbmemError):
+        limits.append(parse_size(os.environ.get("MEM_LIMIT", "")))
+    return min(filter(None, limits))
+
+
+def workers() -> int | None:
+    """RAM that child processes add to this one's, with shared pages counted once. None if it is hidden."""
+    try:
+        children = psutil.Process().children(recursive=True)
+    except (psutil.Error, OSError):
+        return None
+    if not children:
+        return 0
+    total, own = 0, _rollup(os.getpid())
+    for child in children:
+        try:
+            pages = _rollup(child.pid)
+            total += pages["Pss_Anon"] + pages["Pss_Shmem"] if pages else child.memory_full_info().uss
+        except psutil.NoSuchProcess:
+            continue
+        except (psutil.Error, OSError):
+            return None
+    # Forked children carry a share of this process's pages, which `resident` already counts in full.
+    return max(0, total - (own["Anonymous"] - own["Pss_Anon"] if own else 0))
+
+
+def _rollup(pid: int) -> dict[str, int]:
+    try:
+        with open(f"/proc/{pid}/smaps_rollup") as file:
+            rows = [line.split() for line in file][1:]
+    except OSError:
+        return {}
+    pages = {row[0].rstrip(":"): int(row[1]) * KIB for row in rows}
+    return pages if "Pss_Anon" in pages else {}

@@ -1,0 +1,77 @@
+"""glibc's malloc, which keeps freed memory as PyTorch's CUDA allocator does. Elsewhere all is unknown."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import sys
+from typing import Any
+
+from nbmem.meters import mappings
+from nbmem.wording import MIB
+
+_THREAD_ARENA_ALIGNMENT = 64 * MIB
+_INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _Info(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in _INFO_FIELDS.split()]
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _info() -> _Info | None:
+    mallinfo = getattr(_libc(), "mallinfo2", None)
+    if mallinfo is None:
+        return None
+    mallinfo.restype = _Info
+    info: _Info = mallinfo()
+    return info if info.arena else None  # all zero when another malloc is preloaded
+
+
+def in_use() -> int | None:
+    info = _info()
+    return info and info.uordblks + info.hblkhd
+
+
+def cached() -> int | None:
+    """An estimate of the freed memory that `trim` would hand back."""
+    info = _info()
+    # malloc goes on counting trimmed pages as free, so take off those that are not resident.
+    return info and max(0, info.fordblks - sum(map(_absent_bytes, filter(_is_arena, mappings.read()))))
+
+
+def _is_arena(mapping: mappings.Mapping) -> bool:
+    if mapping.path or mapping.permissions != "rw-p":
+        return mapping.path == "[heap]"
+    aligned = mapping.start % _THREAD_ARENA_ALIGNMENT == 0
+    return aligned and mapping.end - mapping.start <= _THREAD_ARENA_ALIGNMENT
+
+
+def _absent_bytes(mapping: mappings.Mapping) -> int:
+    length = mapping.end - mapping.start
+    resident = ctypes.create_string_buffer(length // mmap.PAGESIZE)
+    if _libc().mincore(ctypes.c_void_p(mapping.start), ctypes.c_size_t(length), resident):
+        return 0
+    return resident.raw.count(0) * mmap.PAGESIZE
+
+
+def trim() -> None:
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
+def is_whole_allocation(address: int, nbytes: int) -> bool:
+    """Whether malloc handed out just this range. Only meaningful where it holds for a known allocation."""
+    try:
+        # The chunk's size precedes it. Reading it through /proc cannot crash on a bad address.
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            memory.seek(address - 8)
+            chunk = int.from_bytes(memory.read(8), sys.byteorder) & ~7
+    except (OSError, ValueError, OverflowError):
+        return False
+    return nbytes <= chunk <= nbytes + 2 * mmap.PAGESIZE

@@ -1,0 +1,230 @@
+"""Results: frozen, picklable plain data that hold no user object. Sizes are bytes, or None where unknown."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+_DISPLAY_ONLY = {"display_only": True}
+
+
+class ByName(Mapping[str, Value]):
+    """A read-only dict."""
+
+    def __init__(self, items: Mapping[str, Value] | None = None) -> None:
+        self._items = dict(items or {})
+
+    def __getitem__(self, name: str) -> Value:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+class Record:
+    def to_dict(self) -> dict[str, Any]:
+        """The same data, ready for `json.dumps`."""
+        assert is_dataclass(self)
+        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if not f.metadata}
+
+
+class Result(Record):
+    """A record that displays itself. `render` builds on this module, so it is looked up late."""
+
+    def __repr__(self) -> str:
+        return str(importlib.import_module("nbmem.render").as_text(self))
+
+    def __str__(self) -> str:
+        importlib.import_module("nbmem.render.shown").remember(self)
+        return repr(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return str(importlib.import_module("nbmem.render").as_html(self))
+
+
+CPU_FIELDS = ("limit", "used", "live", "cached", "mapped", "workers", "unattributed")
+CUDA_FIELDS = (
+    *("limit", "used", "live", "cached", "fragmented", "workspace", "unattributed"),
+    *("context", "other_processes"),
+)
+
+
+@dataclass(frozen=True)
+class Device(Record):
+    """Where one device's memory is. `unknown` gives the reason for each field that is None."""
+
+    name: str
+    limit: int | None = None
+    used: int | None = None
+    live: int | None = None
+    cached: int | None = None
+    mapped: int | None = None
+    workers: int | None = None
+    fragmented: int | None = None
+    workspace: int | None = None
+    unattributed: int | None = None
+    context: int | None = None
+    other_processes: int | None = None
+    unknown: ByName[str] = field(default_factory=ByName)
+
+    def to_dict(self) -> dict[str, Any]:
+        by_type = {"cpu": CPU_FIELDS, "cuda": CUDA_FIELDS}
+        names = by_type.get(self.name.partition(":")[0], ("limit", "used", "live"))
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True)
+class Holder(Record):
+    """A name or hidden place, on one device. `at_least` marks a `retained` that may be too low."""
+
+    name: str
+    device: str
+    retained: int
+    reachable: int
+    cell: int | None
+    description: str = ""
+    at_least: bool = False
+    _made_in: str = field(default="", metadata=_DISPLAY_ONLY)
+    _shared_with: tuple[str, ...] = field(default=(), metadata=_DISPLAY_ONLY)
+
+
+@dataclass(frozen=True)
+class Action(Record):
+    label: str
+    lossless: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Finding(Result):
+    """One cause of held memory on one device. `bytes` is what following the advice would free."""
+
+    kind: str
+    verdict: str
+    device: str
+    bytes: int
+    paths: tuple[str, ...]
+    cell: int | None
+    summary: str
+    advice: str
+    safe: bool = False
+    action: Action | None = None
+    projected: int | None = None
+    number: int = 0
+    _buffers: int = field(default=0, metadata=_DISPLAY_ONLY)
+    _subject: str = field(default="", metadata=_DISPLAY_ONLY)
+
+    @property
+    def _identity(self) -> tuple[str, str]:
+        """Stays the same from one report to the next, while numbers and sizes change."""
+        return self.kind, self._subject
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Result):
+    """Where all memory is."""
+
+    devices: ByName[Device]
+    holders: tuple[Holder, ...]
+    findings: tuple[Finding, ...]
+    _from_file: bool = field(default=False, metadata=_DISPLAY_ONLY)
+
+    def to_dict(self) -> dict[str, Any]:
+        unknown = {name: dict(device.unknown) for name, device in self.devices.items() if device.unknown}
+        return {"schema": 1, **super().to_dict(), "unknown": unknown}
+
+
+@dataclass(frozen=True)
+class HoldingPath(Record):
+    """One way to an object's memory. `frees` is what dropping `holder` alone would free, by device."""
+
+    path: str
+    holder: str
+    frees: ByName[int]
+    shares_only: bool = False  # it leads to some of the object's buffers, not to the object
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Result):
+    """Who holds an object. `together` is how much of its `size` dropping every holder would free."""
+
+    subject: str
+    size: ByName[int]
+    paths: tuple[HoldingPath, ...]
+    together: ByName[int]
+    note: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Cell(Result):
+    """One run. `change` and `peak` are by device, counted from the level at its `start`."""
+
+    cell: int | None
+    seconds: float
+    start: ByName[int]
+    change: ByName[int]
+    peak: ByName[int]
+    peak_at_least: tuple[str, ...] = ()  # devices whose peak was sampled, and may have been higher
+    failed: bool = False
+    source: str = ""  # the first line
+
+
+class Cells(Result, tuple[Cell, ...]):
+    """One record for each cell run, oldest first."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"cells": [cell.to_dict() for cell in self]}
+
+
+@dataclass(frozen=True, repr=False)
+class Tracked(Result):
+    """A tracked run. The sizes of `survivors` count only the buffers that the run made."""
+
+    run: Cell
+    survivors: tuple[Holder, ...]
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Cleanup(Result):
+    """`predicted` and `freed` are buffer bytes; `returned` went back to the driver or the system."""
+
+    steps: tuple[str, ...]
+    predicted: ByName[int]
+    freed: ByName[int]
+    returned: ByName[int]
+    predicted_returned: ByName[int | None]
+    notes: tuple[str, ...] = ()
+    saved: int | None = None  # bytes written for undo; None if there is nothing to undo
+    dry_run: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Undo(Result):
+    """What came back. `remaining` counts the earlier cleanups that can still be undone."""
+
+    restored: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    remaining: int = 0

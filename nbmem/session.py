@@ -1,0 +1,228 @@
+"""nbmem's state in this process, and the operations that the API and the magics share."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from nbmem import holders
+from nbmem.adapters import scan
+from nbmem.adapters.scope import Scope
+from nbmem.cleaning import apply
+from nbmem.cleaning.plan import Plan, make_plan, plan_for_undo_leftovers
+from nbmem.cleaning.store import UndoStore
+from nbmem.findings.evidence import Evidence, told
+from nbmem.heap import inert
+from nbmem.history import History
+from nbmem.records import ByName, Cell, Cleanup, Explanation, Finding, Report, Tracked, Undo
+from nbmem.settings import Nbmem
+from nbmem.survey import Survey
+from nbmem.tracking.gauge import Gauge
+
+Answer = TypeVar("Answer")
+
+
+@dataclasses.dataclass
+class Baseline:
+    """How things stood before a tracked run."""
+
+    sizes: dict[int, int]  # by the buffer's serial
+    findings: dict[tuple[object, str], int]
+    gauge: Gauge
+
+
+class Session:
+    def __init__(self) -> None:
+        self.history = History()
+        self.store = UndoStore()
+        self.settings = Nbmem()
+        self.shell: Any = None  # set while the extension is loaded
+        self.before_look: Callable[[], None] = lambda: None  # lets cell tracking catch up
+        self.cell: int | None = None  # the execution count of the running cell
+        self.looks = 0
+        self.in_flight: dict[str, Any] = {}
+
+    def scope(self) -> Scope:
+        get_ipython = inert.loaded("IPython", "get_ipython")
+        scope = Scope.of(self.shell or (get_ipython and get_ipython()))
+        scope.extra, scope.in_flight = list(self.store.entries()), self.in_flight
+        return scope
+
+    def look(
+        self,
+        question: Callable[[Survey], Answer],
+        subject: list[object] | None = None,
+        own_references: int = 0,
+    ) -> Answer:
+        """Answer a question from a fresh snapshot, which is gone when this returns or raises."""
+        self.before_look()
+        self.looks += 1
+        with _holding_nothing(), scan.holding_still():
+            return question(
+                Survey(
+                    Evidence(
+                        scan.scan(self.scope(), self.history, subject, own_references),
+                        self.history,
+                        self.settings.threshold,
+                    )
+                )
+            )
+
+    def report(self) -> Report:
+        return self.look(Survey.report)
+
+    def why(self, subject: list[object], title: str = "", own_references: int = 0) -> Explanation:
+        def explain(survey: Survey) -> Explanation:
+            evidence, node = survey.evidence, survey.evidence.snapshot.subject
+            assert node is not None
+            own = evidence.own_buffers(node)
+            return holders.explain(evidence, title or f"this {survey.heap.title(node)}", node, own)
+
+        return self.look(explain, subject, own_references)
+
+    def why_gone(self, name: str) -> Explanation:
+        """For a name that has been deleted."""
+        departure = next(each for each in reversed(self.history.departures) if each.name == name)
+
+        def explain(survey: Survey) -> Explanation:
+            evidence = survey.evidence
+            return holders.explain(
+                evidence,
+                name,
+                evidence.survivor_of(departure),
+                evidence.remains_of(departure),
+                told(departure).strip(),
+            )
+
+        return self.look(explain)
+
+    def why_finding(self, finding: Finding) -> Explanation:
+        def explain(survey: Survey) -> Explanation:
+            diagnosis = survey.diagnosis_for(finding)
+            note = (
+                diagnosis.summary
+                if diagnosis
+                else finding.summary
+                if finding.verdict == "cache"
+                else "It no longer applies."
+            )
+            return holders.explain(
+                survey.evidence,
+                f"finding {finding.number}",
+                None,
+                (diagnosis and diagnosis.buffers) or set(),
+                note,
+            )
+
+        return self.look(explain)
+
+    def start_tracking(self) -> Baseline:
+        def note(survey: Survey) -> tuple[dict[int, int], dict[tuple[object, str], int]]:
+            births = survey.evidence.snapshot.births
+            sizes = {births[node].serial: buffer.nbytes for node, buffer in survey.heap.buffers.items()}
+            return sizes, {
+                (finding._identity, finding.device): finding.bytes for finding in survey.report().findings
+            }
+
+        return Baseline(*self.look(note), Gauge(exact=True))
+
+    def finish_tracking(self, baseline: Baseline, run: Cell) -> Tracked:
+        def compare(survey: Survey) -> Tracked:
+            births, threshold = survey.evidence.snapshot.births, self.settings.threshold
+            growth = {
+                node: buffer.nbytes - baseline.sizes.get(births[node].serial, 0)
+                for node, buffer in survey.heap.buffers.items()
+            }
+            survivors = holders.survivors(
+                survey.evidence, threshold, {node: n for node, n in growth.items() if n > 0}
+            )
+            new = [
+                finding
+                for finding in survey.report().findings
+                if finding.bytes - baseline.findings.get((finding._identity, finding.device), -threshold)
+                >= max(1, threshold)
+            ]
+            return Tracked(run, tuple(survivors), tuple(new))
+
+        return self.look(compare)
+
+    def cleanup(
+        self,
+        targets: Sequence[str | Finding],
+        stale: bool,
+        dry_run: bool,
+        undo: bool,
+        announce: Callable[[str], None] | None = None,
+    ) -> Cleanup:
+        """With `announce`, notes go there before anything is removed, and not into the result."""
+        held = apply.held_from_system()
+
+        def act(survey: Survey) -> tuple[Cleanup, apply.Scales | None]:
+            plan = make_plan(survey, targets, stale, undo)
+            if announce and not dry_run:
+                while plan.notes:
+                    announce(plan.notes.pop(0))
+            result = apply.forecast(plan, survey)
+            if dry_run:
+                return result, None
+            saved, problems = self._carry_out(plan, survey)
+            return dataclasses.replace(result, saved=saved, notes=(*result.notes, *problems)), apply.Scales(
+                survey.heap, plan.allocates
+            )
+
+        result, scales = self.look(act)
+        if scales is None:
+            return result
+        problems = apply.collect_and_release()
+        freed, now = scales.freed(), apply.held_from_system()
+        return dataclasses.replace(
+            result,
+            freed=ByName({device: freed[device] for device in {**result.predicted, **+freed}}),
+            returned=ByName({device: max(0, nbytes - now[device]) for device, nbytes in held.items()}),
+            notes=(*result.notes, *problems),
+            dry_run=False,
+        )
+
+    def _carry_out(self, plan: Plan, survey: Survey) -> tuple[int | None, list[str]]:
+        saved = self.store.save(plan, survey.evidence, self.settings) if plan.restores else None
+        with apply.uninterrupted():
+            self.store.stack += filter(None, [saved])
+            problems = apply.apply_changes(plan)
+        return saved.nbytes if saved and not saved.continues else None, problems
+
+    def release_undo_leftovers(self) -> None:
+        """Undo refers to objects that lived on. When the user drops those, they move to disk as well."""
+
+        def release(survey: Survey) -> bool:
+            plan = plan_for_undo_leftovers(survey.evidence)
+            self._carry_out(plan, survey)
+            return bool(plan.changes)
+
+        if self.look(release):
+            apply.collect()
+
+    def undo(self) -> Undo:
+        with _holding_nothing():
+            return self.store.undo(self.scope().namespace)
+
+
+@contextlib.contextmanager
+def _holding_nothing() -> Iterator[None]:
+    """An exception's traceback would keep the snapshot, and so everything, alive."""
+    try:
+        yield
+    except BaseException as error:
+        link: BaseException | None = error
+        while link is not None and link.__traceback__ is not None:
+            if link is error or link.__traceback__.tb_frame.f_globals.get("__name__", "").startswith(
+                "nbmem."
+            ):
+                traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
+
+
+session = Session()

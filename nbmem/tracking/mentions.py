@@ -1,0 +1,71 @@
+"""Which names a cell's code reads, writes and deletes."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+
+_WORD = re.compile(r"[^\W\d]\w*")
+_MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
+
+
+class Mentions:
+    """Each dict maps a name to the position of a mention, in the order in which the code runs."""
+
+    def __init__(self) -> None:
+        self.first_read: dict[str, int] = {}
+        self.last_read: dict[str, int] = {}
+        self.first_write: dict[str, int] = {}
+        self.deleted: dict[str, int] = {}
+        self.words: set[str] = set()  # attributes and keyword arguments
+        self._positions = itertools.count()
+
+    def read(self, name: str) -> None:
+        self.last_read[name] = next(self._positions)
+        self.first_read.setdefault(name, self.last_read[name])
+
+    def is_fresh(self, name: str) -> bool:
+        """Whether the code gave the name a value without looking at the old one first."""
+        return name in self.first_write and self.first_write[name] < self.first_read.get(name, float("inf"))
+
+    def note(self, tree: ast.AST) -> None:
+        waiting = [tree]
+        while waiting:
+            waiting += reversed(self._visit(waiting.pop()))
+
+    def _visit(self, node: ast.AST) -> list[ast.AST]:
+        """Returns the children to visit next."""
+        if isinstance(node, ast.Name):
+            if isinstance(node.ctx, ast.Load):
+                self.read(node.id)
+            else:
+                self.first_write.setdefault(node.id, next(self._positions))
+                if isinstance(node.ctx, ast.Del):
+                    self.deleted[node.id] = next(self._positions)
+        elif isinstance(node, ast.Attribute):
+            self.words.add(node.attr)
+        elif isinstance(node, ast.Assign):
+            return [node.value, *node.targets]
+        elif isinstance(node, (ast.AnnAssign, ast.NamedExpr)):
+            return [*filter(None, [node.value]), node.target]
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            self.read(node.target.id)
+        elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            return [*node.decorator_list, node.args]  # its body counts when the function is used
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MAGIC_CALLS:
+            self._note_magic(
+                [arg.value for arg in node.args if isinstance(arg, ast.Constant) and type(arg.value) is str]
+            )
+        return list(ast.iter_child_nodes(node))
+
+    def _note_magic(self, arguments: list[str]) -> None:
+        # Asking nbmem about a name is not using it, and the code of these magics arrives as a tree anyway.
+        if (
+            arguments
+            and not arguments[0].startswith("mem")
+            and arguments[0] not in ("time", "capture", "xdel")
+        ):
+            for word in _WORD.findall(" ".join(arguments[1:])):
+                self.read(word)
+                self.words.add(word)

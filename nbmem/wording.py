@@ -1,0 +1,55 @@
+"""Sizes, counts and lists, as people read and type them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from nbmem.errors import NbmemError
+
+KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)?", re.IGNORECASE)
+
+
+def size(nbytes: int | None) -> str:
+    if nbytes is None:
+        return "unknown"
+    for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        amount = nbytes / unit
+        if abs(amount) >= 0.9995:
+            return f"{amount:.1f} {name}" if abs(amount) < 9.95 or unit >= GIB else f"{amount:.0f} {name}"
+    return f"{nbytes} B"
+
+
+def change(nbytes: int) -> str:
+    return ("+" if nbytes >= 0 else "") + size(nbytes)
+
+
+def parse_size(text: str) -> int:
+    """Read '512mb' or '1.5 GiB'. Every unit is a power of 1024, as in nvidia-smi and docker."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise NbmemError(f"{text!r} is not a size. Write it like 512MiB or 1.5GiB.")
+    power = "bkmgt".index((match[2] or "b").lower())
+    return int(float(match[1]) * 1024**power)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(words: Iterable[str], most: int = 4) -> str:
+    """'a, b and c', cut short after `most` words."""
+    unique = list(dict.fromkeys(words))
+    if len(unique) > most:
+        unique = [*unique[: most - 1], f"{len(unique) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
+
+
+def code(words: Iterable[str]) -> str:
+    """A listing of names or paths. The displays set text between backticks as code."""
+    return listing(f"`{word}`" for word in words)
+
+
+def device_name(device: str) -> str:
+    return "RAM" if device == "cpu" else device
