@@ -52,15 +52,15 @@ def why(obj: object) -> Explanation:
 
 
 def cleanup(
-    *targets: str | Finding, stale: bool = False, dry_run: bool = False, undo: bool = True
+    *targets: str | int | Finding, stale: bool = False, dry_run: bool = False, undo: bool = True
 ) -> Cleanup:
     """Free memory, and say what was predicted and what was measured.
 
-    With no target it takes only the safe findings; `stale` adds stale models. A target is a variable's name
-    or a finding. What it removes is saved to disk for `undo()`, unless `undo` is False. Every cleanup also
-    collects garbage and empties the allocators' caches.
+    With no target it takes only the safe findings; `stale` adds stale models. A target is a variable's name,
+    a finding, or the number of one that was shown. What it removes is saved to disk for `undo()`, unless
+    `undo` is False. Every cleanup also collects garbage and empties the allocators' caches.
     """
-    resolved = [shown.finding(each) if type(each) is int else each for each in targets]
+    resolved: list[Any] = [shown.finding(each) if type(each) is int else each for each in targets]
     wrong = [type(each).__name__ for each in resolved if not issubclass(type(each), (str, Finding))]
     del targets
     if wrong:

@@ -86,6 +86,7 @@ class Usage:
     used: int
     used_in: int | None  # the same, as an execution count
     grew_in: list[int] = field(default_factory=list)  # execution counts
+    joins: int = 0  # how many of those made it anew with `cat` or the like
     uses_since_growth: int = 0
     loaded_from: bool = False  # a cell has used it together with `load_state_dict`
 

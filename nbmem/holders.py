@@ -42,7 +42,7 @@ def made_in(dates: Iterable[Span]) -> str:
 def list_holders(
     inventory: Inventory, threshold: int, sizes: Mapping[int, int] | None = None
 ) -> list[Holder]:
-    """One row for each owner and device, largest first. `sizes` restricts it to these bytes of these buffers."""
+    """One row for each owner and device, largest first. `sizes` limits it to some bytes of some buffers."""
     heap, births = inventory.heap, inventory.snapshot.births
     native = heap.mask_of(Kind.NATIVE)
     shares: dict[tuple[int, str], _Tally] = defaultdict(_Tally)
@@ -86,9 +86,16 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
     )
     dates = [span for span, nbytes in tally.dates.items() if nbytes * 1000 >= reachable] or list(tally.dates)
     return Holder(
-        owner.name, device, tally.retained, reachable, main_cell(tally.dates), what, tally.at_least,
-        made_in(dates), tuple(partners[:8]),
-    )  # fmt: skip
+        owner.name,
+        device,
+        tally.retained,
+        reachable,
+        main_cell(tally.dates),
+        what,
+        tally.at_least,
+        made_in(dates),
+        tuple(partners[:8]),
+    )
 
 
 def survivors(inventory: Inventory, threshold: int, new_bytes: Mapping[int, int]) -> list[Holder]:

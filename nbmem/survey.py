@@ -62,7 +62,7 @@ def _numbered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def report_from_file(path: str | os.PathLike[str], threshold: int) -> Report:
-    """A file knows no variables. Where it has stacks, the line that allocated a block stands in as its holder."""
+    """A file knows no variables. Where it has stacks, the line that allocated a block is its holder."""
     allocators, origins = snapshot_file.read(path)
     measured, rows, findings = {}, [], []
     for index, allocator in allocators.items():

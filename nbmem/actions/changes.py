@@ -51,8 +51,9 @@ def _remove(slot: Slot) -> None:
         slot.delete()
 
 
-def _blank(slot: Slot) -> None:
-    slot.write(None)
+def _blank(*slots: Slot) -> None:
+    for slot in slots:
+        slot.write(None)
 
 
 def slots_of(inventory: Inventory, parent: int, child: int) -> list[Slot] | None:
@@ -67,13 +68,13 @@ def blank_edge(inventory: Inventory, parent: int, child: int, label: str) -> Cha
     if slots is None:
         return None
     restores: list[Restore] = [IntoSlot(label, inventory.objects[child], slot, False) for slot in slots]
-    return Change(Cut(edges=frozenset([(parent, child)])), lambda: [_blank(slot) for slot in slots], restores)
+    return Change(Cut(edges=frozenset([(parent, child)])), functools.partial(_blank, *slots), restores)
 
 
 def replace(
     inventory: Inventory, node: int, make: Callable[[], Any], kept: Collection[int], label: str | None = None
 ) -> Change | None:
-    """Put a new object, which holds `kept`, wherever the user holds `node`. With a `label`, undo reverts it."""
+    """Put a new object, holding `kept`, wherever the user has `node`. With a `label`, undo reverts it."""
     heap = inventory.heap
     roots = [root for root in heap.roots_at.get(node, ()) if root.owner.kind is Kind.NAME and root.slot]
     slots, edges = [root.slot for root in roots if root.slot], set()

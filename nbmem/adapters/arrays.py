@@ -6,6 +6,7 @@ import mmap
 import sys
 from typing import Any
 
+from nbmem.adapters import models
 from nbmem.heap import inert
 from nbmem.heap.terms import Extent, Reader
 
@@ -58,12 +59,8 @@ class ArrayReader(Reader):
         return edges if base is None else [(".base", base), *edges]
 
     def extent(self, obj: Any) -> Extent | None:
-        nbytes, base, tensor_type = (
-            field(obj, "nbytes"),
-            field(obj, "base"),
-            inert.loaded("torch._C", "TensorBase"),
-        )
-        if not nbytes or inert.is_a(base, (array_type(), tensor_type or ())):
+        nbytes, base = field(obj, "nbytes"), field(obj, "base")
+        if not nbytes or inert.is_a(base, array_type()) or models.is_tensor(base):
             return None
         if field(obj, "flags").owndata:
             return Extent("cpu", self.start(obj), nbytes, own=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
+from typing import Any
 
 from nbmem.adapters import arrays, models, tensors
 from nbmem.heap import inert
@@ -11,12 +12,14 @@ from nbmem.heap import inert
 _KEY = re.compile(r"\['(\w+)'\]")
 
 
-def cost(obj: object) -> float | None:
+def cost(obj: Any) -> float | None:
     """A model's own path to a weight reads better than an optimizer's or a graph's, however long it is."""
     if models.is_module(obj):
         return 0.1
     if models.is_optimizer(obj):
         return 8
+    if inert.is_a(obj, dict) and models.is_tensor(next(iter(dict.keys(obj)), None)):
+        return 4  # Python has no way to spell a key
     if models.is_tensor(obj):
         return 1 if tensors.grad_fn(obj) is None else 8
     return None

@@ -52,7 +52,8 @@ def create(chosen: str) -> Path:
         sweep(chosen)
         return folder
     raise NbmemError(
-        f"there is no folder to save to ({'; '.join(problems)}). Set one with %config Nbmem.undo_folder = PATH"
+        f"there is no folder to save to ({'; '.join(problems)}). "
+        "Set one with %config Nbmem.undo_folder = PATH"
     )
 
 

@@ -1,4 +1,4 @@
-"""From what the user asked for to changes and a prediction. Plans come from a fresh look, never an old one."""
+"""From what the user asked for to changes and a prediction. A plan always comes from a fresh look."""
 
 from __future__ import annotations
 
@@ -113,7 +113,8 @@ def _roots_named(evidence: Evidence, name: str) -> list[Root]:
             f"{name} is not a variable's name. Give names or finding numbers; %memreport lists them."
         )
     raise NbmemError(
-        f"There is no variable {name}. {suggestion(name, scope.names(), '%memreport lists what holds memory.')}"
+        f"There is no variable {name}. "
+        f"{suggestion(name, scope.names(), '%memreport lists what holds memory.')}"
     )
 
 
@@ -195,7 +196,8 @@ def _warn_of_other_holders(plan: Plan, evidence: Evidence, removed: list[str]) -
         ]
         is_enough = len(removable) == len(others) <= 6
         remedy = (
-            f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: `%memclean {' '.join(removable)}`."
+            f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: "
+            f"`%memclean {' '.join(removable)}`."
             if is_enough
             else f"`%memwhy {removed[0]}` shows how."
         )

@@ -63,7 +63,7 @@ def recipe_for(obj: Any) -> Recipe | None:
         return recipe(
             _new, (tuple, cls, tuple(tuple.__iter__(obj))), _fill, (None, None, dict(variables), fields)
         )
-    items = None
+    items: Any = None
     if issubclass(base, dict):
         items = list(base.items(obj))
     elif base in (list, set, deque):

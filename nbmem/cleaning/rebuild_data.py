@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
-from nbmem.adapters import arrays, tensors
+from nbmem.adapters import arrays, models, tensors
 from nbmem.cleaning import streams
 from nbmem.cleaning.rebuild import Recipe, recipe
 from nbmem.heap import inert
@@ -91,7 +91,7 @@ def array_recipe(array: Any) -> Recipe | None:
     while inert.is_a(arrays.field(owner, "base"), arrays.array_type()):
         owner = arrays.field(owner, "base")
     base, layout = arrays.field(owner, "base"), (bare.shape, bare.dtype, bare.strides)
-    if inert.is_a(base, inert.loaded("torch._C", "TensorBase") or ()):
+    if models.is_tensor(base):
         storage = tensors.field(base, "untyped_storage")()
         return recipe(
             _new_view, (type(array), storage, start(array) - storage.data_ptr(), *layout), _fill_array, state

@@ -101,7 +101,8 @@ class UndoStore:
         taken = sum(each.nbytes for each in self.stack)
         if taken + expected > settings.undo_limit:
             raise NbmemError(
-                f"saving {wording.size(expected)} would take undo past its limit of {wording.size(settings.undo_limit)}. "
+                f"saving {wording.size(expected)} would take undo past its limit of "
+                f"{wording.size(settings.undo_limit)}. "
                 "Raise %config Nbmem.undo_limit, or give up the older copies with %memundo --forget"
             )
         place = self._folders.get(settings.undo_folder)
@@ -157,7 +158,10 @@ class UndoStore:
             ) from None
 
     def forget(self) -> Undo:
-        note = f"Gave up {wording.count(self.depth, 'saved cleanup')}, {wording.size(sum(s.nbytes for s in self.stack))} on disk."
+        note = (
+            f"Gave up {wording.count(self.depth, 'saved cleanup')}, "
+            f"{wording.size(sum(s.nbytes for s in self.stack))} on disk."
+        )
         while self.stack:
             self.stack.pop().discard()
         return Undo(notes=(note,))

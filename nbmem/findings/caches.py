@@ -19,17 +19,31 @@ def cache_findings(
     if device.name == "cpu":
         if device.cached and device.cached >= max(threshold, _NOTICEABLE):
             yield Finding(
-                "malloc-cache", "cache", "cpu", device.cached, (), None,
-                "About this much has been freed, and is kept by malloc, which will reuse it.",
-                "`%memclean` gives it back to the system.", True, Action("Trim malloc", True),
-            )  # fmt: skip
+                kind="malloc-cache",
+                verdict="cache",
+                device="cpu",
+                bytes=device.cached,
+                paths=(),
+                cell=None,
+                summary="About this much has been freed, and is kept by malloc, which will reuse it.",
+                advice="`%memclean` gives it back to the system.",
+                safe=True,
+                action=Action("Trim malloc", True),
+            )
         return
     if device.cached and device.cached >= threshold:
         yield Finding(
-            "cuda-cache", "cache", device.name, device.cached, (), None,
-            "PyTorch has cached this and will reuse it. nvidia-smi counts it as used.",
-            "Only if another process needs it, run `torch.cuda.empty_cache()`.", True, Action("Empty the CUDA cache", True),
-        )  # fmt: skip
+            kind="cuda-cache",
+            verdict="cache",
+            device=device.name,
+            bytes=device.cached,
+            paths=(),
+            cell=None,
+            summary="PyTorch has cached this and will reuse it. nvidia-smi counts it as used.",
+            advice="Only if another process needs it, run `torch.cuda.empty_cache()`.",
+            safe=True,
+            action=Action("Empty the CUDA cache", True),
+        )
     emptiest = allocator.emptiest()[:_MOST_SEGMENTS] if allocator else []
     stuck = sum(nbytes for nbytes, _ in emptiest)
     if allocator and stuck >= max(threshold, _NOTICEABLE):
@@ -40,11 +54,19 @@ def cache_findings(
             for block in blocks[:20]
         ]
         yield Finding(
-            "fragmentation", "cache", device.name, stuck, tuple(dict.fromkeys(pins)), None,
-            f"This is free, but `empty_cache()` cannot return it: {wording.size(sum(b.size for b in blocks))} in "
-            f"{wording.count(len(blocks), 'block')} pin {wording.count(len(emptiest), 'mostly empty segment')}. "
+            kind="fragmentation",
+            verdict="cache",
+            device=device.name,
+            bytes=stuck,
+            paths=tuple(dict.fromkeys(pins)),
+            cell=None,
+            summary="This is free, but `empty_cache()` cannot return it: "
+            f"{wording.size(sum(b.size for b in blocks))} in "
+            f"{wording.count(len(blocks), 'block')} pin "
+            f"{wording.count(len(emptiest), 'mostly empty segment')}. "
             "PyTorch will reuse it for whatever fits.",
-            "Drop those tensors, or move them to the CPU, empty the cache and move them back. To prevent it, start "
+            advice="Drop those tensors, or move them to the CPU, empty the cache and move them back. "
+            "To prevent it, start "
             "with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
             _buffers=len(blocks),
-        )  # fmt: skip
+        )

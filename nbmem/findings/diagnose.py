@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from nbmem.findings import (
-    dragged,
+    gradients,
     graphs,
     growing,
     leftovers,
@@ -14,9 +14,10 @@ from nbmem.findings import (
     optimizers,
     outlived,
     outsiders,
+    slices,
     superseded,
 )
-from nbmem.findings.evidence import DISPOSABLE, Diagnosis, Evidence, cut_of
+from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of
 from nbmem.findings.remedies import with_disposables
 from nbmem.holders import main_cell
 from nbmem.records import Action, Finding
@@ -36,8 +37,8 @@ RULES = (
     superseded.idle_models,
     superseded.loaded_checkpoints,
     graphs.graphs,
-    dragged.slices,
-    dragged.idle_gradients,
+    slices.slices,
+    gradients.idle_gradients,
     growing.growing,
 )
 _MOST_PATHS = 6
@@ -81,18 +82,29 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
         for node in buffers:
             dates[births[node].first, births[node].last] += heap.buffers[node].nbytes
         yield Finding(
-            diagnosis.kind, diagnosis.verdict, device, nbytes, _paths(evidence, buffers), main_cell(dates),
-            diagnosis.summary, diagnosis.advice, diagnosis.safe and has_action,
-            Action(diagnosis.action, diagnosis.lossless) if has_action else None,
-            _buffers=len(buffers), _subject=diagnosis.subject,
-        )  # fmt: skip
+            kind=diagnosis.kind,
+            verdict=diagnosis.verdict,
+            device=device,
+            bytes=nbytes,
+            paths=_paths(evidence, buffers),
+            cell=main_cell(dates),
+            summary=diagnosis.summary,
+            advice=diagnosis.advice,
+            safe=diagnosis.safe and has_action,
+            action=Action(diagnosis.action, diagnosis.lossless) if has_action else None,
+            _buffers=len(buffers),
+            _subject=diagnosis.subject,
+        )
 
 
 def _paths(evidence: Evidence, buffers: list[int]) -> tuple[str, ...]:
     """From each holder, to the largest of the buffers that it reaches."""
     heap = evidence.heap
     routes = [evidence.paths.route(buffers[0])] if buffers else []
-    for owner in heap.owners_of(buffers)[:_MOST_PATHS]:
+    # A library tends to hold a thing in several registries at once. One path says it all.
+    for owner in [each for each in heap.owners_of(buffers) if each.kind in (*USER, *DISPOSABLE)][
+        :_MOST_PATHS
+    ]:
         routes.append(
             evidence.paths.route(next(n for n in buffers if heap.masks[n] & heap.bits[owner]), owner)
         )

@@ -15,7 +15,7 @@ from nbmem.adapters.scan import Snapshot
 from nbmem.heap import inert
 from nbmem.heap.terms import Cut, Kind, Owner
 from nbmem.heap.walk import reach
-from nbmem.history import Departure, History
+from nbmem.history import Departure, History, Usage
 
 USER = (Kind.NAME, Kind.LOCAL)
 DISPOSABLE = (Kind.HISTORY, Kind.TRACEBACK, Kind.UNDO)  # what the safe cleanup may take
@@ -140,16 +140,24 @@ class Evidence(Inventory):
             if self.kid_in(node, self.graph_nodes) is not None and self.is_held_directly(node, visible)
         }
 
+    @cached_property
+    def trained(self) -> set[int]:
+        """The tensors that one of the user's optimizers updates."""
+        return set[int]().union(*map(self.trained_by, filter(self.is_named, self.optimizers)))
+
+    def is_view_edge(self, parent: int, child: int) -> bool:
+        """Whether `parent` holds `child` because its own values lie in the child's memory."""
+        is_data = parent in self.heap.readers and parent not in self.graph_nodes
+        return is_data and self.paths.steps(parent, child)[0][0] in ("", "._base", ".base")
+
     def is_held_directly(self, node: int, within: Collection[int]) -> bool:
         """Whether it is more than just the base of a view."""
-        return node in self.user_nodes or any(
-            parent in within
-            and (
-                parent not in self.heap.readers
-                or self.paths.steps(parent, node)[0][0] not in ("._base", ".base", "")
-            )
-            for parent in self.heap.parents[node]
-        )
+        parents = (parent for parent in self.heap.parents[node] if parent in within)
+        return node in self.user_nodes or not all(self.is_view_edge(parent, node) for parent in parents)
+
+    def usages(self, nodes: Iterable[int]) -> list[Usage]:
+        known = self.history.names
+        return [known[name] for name in names(self.users_of(nodes)) if name in known]
 
     def cells_that_made(self, nodes: Iterable[int]) -> set[int]:
         """The cells known to have made a fair part of these buffers."""

@@ -32,19 +32,41 @@ def growing(evidence: Evidence) -> Iterator[Diagnosis]:
         root = evidence.node_of(owner)
         runs = f"has grown in {len(usage.grew_in)} runs (cells {wording.listing(map(str, usage.grew_in), 5)})"
         if root in evidence.heap.readers or arrays.is_table(evidence.objects[root]):
+            if usage.joins < _FEWEST_RUNS:  # a new column or a wider dtype is not piling up
+                continue
             remedy = remedies.remove_names(evidence, [owner])
             yield Diagnosis(
-                "growing", "suspect", name, f"`{name}` {runs}, and has no bound.",
-                remedy.advice("Keep only what you need of each run. To start over, run"), remedy.label(), remedy.changes,
-            )  # fmt: skip
+                kind="growing",
+                verdict="suspect",
+                subject=name,
+                summary=f"`{name}` {runs}, and has no bound.",
+                advice=remedy.advice("Keep only what you need of each run. To start over, run"),
+                action=remedy.label(),
+                changes=remedy.changes,
+            )
             continue
         for node in _growing_containers(evidence, root):
             path = evidence.paths.to(node)
             yield Diagnosis(
-                "growing", "suspect", path, f"`{path}` {runs}, and has no bound.",
-                f"Keep only the part of each item that you need, or use a `deque(maxlen=...)`. To start over, run `{path}.clear()`.",
-                f"Empty {path}", [changes.remove_items(evidence, node, path)],
-            )  # fmt: skip
+                kind="growing",
+                verdict="suspect",
+                subject=path,
+                summary=f"`{path}` {runs}, and has no bound.{_hint(evidence, node)}",
+                advice="Keep only the part of each item that you need, or use a `deque(maxlen=...)`. "
+                f"To start over, run `{path}.clear()`.",
+                action=f"Empty {path}",
+                changes=[changes.remove_items(evidence, node, path)],
+            )
+
+
+def _hint(evidence: Evidence, container: int) -> str:
+    """Whole outputs of a language model are mostly something that the user never asked for."""
+    heap = evidence.heap
+    inside = heap.below(container)
+    caches = inside & evidence.where(lambda obj: models.is_instance(obj, "transformers.cache_utils", "Cache"))
+    if 2 * heap.size(heap.below(*caches)) <= heap.size(inside):
+        return ""
+    return " Most of it is key/value caches (`past_key_values`), which `use_cache=False` leaves out."
 
 
 def _growing_containers(evidence: Evidence, root: int) -> Iterator[int]:

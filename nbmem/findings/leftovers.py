@@ -18,12 +18,17 @@ from nbmem.heap.walk import reach
 def garbage(evidence: Evidence) -> Iterator[Diagnosis]:
     buffers = evidence.heap.garbage()
     yield Diagnosis(
-        "garbage", "leak", "garbage",
-        "Unreachable objects refer to each other in a cycle, so they stay until the next full garbage "
+        kind="garbage",
+        verdict="leak",
+        subject="garbage",
+        summary="Unreachable objects refer to each other in a cycle, "
+        "so they stay until the next full garbage "
         f"collection, which can be a long way off.{told(evidence.departure_behind(buffers))}",
-        "Run `import gc; gc.collect()` after you drop them.",
-        "Collect garbage", buffers=buffers, safe=True,
-    )  # fmt: skip
+        advice="Run `import gc; gc.collect()` after you drop them.",
+        action="Collect garbage",
+        buffers=buffers,
+        safe=True,
+    )
 
 
 def history_and_traceback(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -38,27 +43,34 @@ def history_and_traceback(evidence: Evidence) -> Iterator[Diagnosis]:
         evidence_text = told(evidence.departure_behind(buffers))
         if kind is Kind.HISTORY:
             found = Diagnosis(
-                "output-history", "leak", "history",
-                f"IPython keeps every result that a cell displays. Only {holding(holders, 'still hold')} this."
-                + evidence_text,
-                "End such cells with `;`, or use `print()`. `%memclean` drops these outputs.",
-                f"Drop {wording.listing(holders, 3)}",
-            )  # fmt: skip
+                kind="output-history",
+                verdict="leak",
+                subject="history",
+                summary="IPython keeps every result that a cell displays. "
+                f"Only {holding(holders, 'still hold')} this." + evidence_text,
+                advice="End such cells with `;`, or use `print()`. `%memclean` drops these outputs.",
+                action="Drop "
+                f"{wording.listing(holders, 3) if holders and '(' not in holders[-1] else 'these outputs'}",
+            )
         elif kind is Kind.TRACEBACK:
             found = Diagnosis(
-                "traceback", "leak", "traceback",
-                f"The last error's traceback keeps the variables of {_functions(evidence, buffers)} alive."
-                + evidence_text,
-                "When you are done with `%debug`, run `%memclean`.",
-                "Forget the last traceback",
-            )  # fmt: skip
+                kind="traceback",
+                verdict="leak",
+                subject="traceback",
+                summary="The last error's traceback keeps the variables of "
+                f"{_functions(evidence, buffers)} alive." + evidence_text,
+                advice="When you are done with `%debug`, run `%memclean`.",
+                action="Forget the last traceback",
+            )
         else:
             found = Diagnosis(
-                "undo", "leak", "undo",
-                "Only something that `%memundo` can bring back still needs this.",
-                "`%memclean` moves it to disk.",
-                "Move what undo needs to disk",
-            )  # fmt: skip
+                kind="undo",
+                verdict="leak",
+                subject="undo",
+                summary="Only something that `%memundo` can bring back still needs this.",
+                advice="`%memclean` moves it to disk.",
+                action="Move what undo needs to disk",
+            )
         found.buffers, found.safe = buffers, True
         yield found
     evidence.claimed.update(*held.values())
@@ -104,13 +116,15 @@ def script_globals(evidence: Evidence) -> Iterator[Diagnosis]:
         stale = [root for root in roots if root.node in above and root.slot and root.slot.key not in needed]
         variables = [str(root.slot.key) for root in stale if root.slot]
         yield Diagnosis(
-            "script", "leak", owner.name,
-            f"`%run` keeps its own copy of a script's variables, and that still has {wording.code(variables)}."
-            + told(evidence.departure_behind(buffers)),
-            "Run `get_ipython().clear_main_mod_cache()`, or use `%run -i`.",
-            f"Remove {wording.listing(variables, 3)} from the script's copy",
-            [changes.drop_root(root) for root in stale],
-        )  # fmt: skip
+            kind="script",
+            verdict="leak",
+            subject=owner.name,
+            summary="`%run` keeps its own copy of a script's variables, "
+            f"and that still has {wording.code(variables)}." + told(evidence.departure_behind(buffers)),
+            advice="Run `get_ipython().clear_main_mod_cache()`, or use `%run -i`.",
+            action=f"Remove {wording.listing(variables, 3)} from the script's copy",
+            changes=[changes.drop_root(root) for root in stale],
+        )
 
 
 def _globals_in_use(evidence: Evidence, variables: dict[str, object]) -> set[str]:
@@ -135,7 +149,12 @@ def throwaway_names(evidence: Evidence) -> Iterator[Diagnosis]:
     remedy = remedies.remove_names(evidence, owners)
     if owners:
         yield Diagnosis(
-            "underscore", "leak", "_",
-            f"{holding(names(owners))} a value that you meant to throw away: it is a variable like any other.",
-            remedy.advice(), remedy.label(), remedy.changes,
-        )  # fmt: skip
+            kind="underscore",
+            verdict="leak",
+            subject="_",
+            summary=f"{holding(names(owners))} a value that you meant to throw away: "
+            "it is a variable like any other.",
+            advice=remedy.advice(),
+            action=remedy.label(),
+            changes=remedy.changes,
+        )

@@ -55,9 +55,13 @@ def machinery(evidence: Evidence) -> Iterator[Diagnosis]:
         behind = reach(nodes, heap.kids, avoid=plain)
         departures = (d for d in reversed(evidence.history.departures) if evidence.survivor_of(d) in behind)
         gate = Gate(
-            nodes, buffers, evidence.paths.to(nodes[0]), evidence.idle(nodes), next(departures, None),
-            len(evidence.cells_that_made(buffers)),
-        )  # fmt: skip
+            nodes=nodes,
+            buffers=buffers,
+            path=evidence.paths.to(nodes[0]),
+            idle=evidence.idle(nodes),
+            departure=next(departures, None),
+            cells=len(evidence.cells_that_made(buffers)),
+        )
         if found := rule(evidence, gate):
             found.summary += told(gate.departure)
             found.verdict = "leak" if gate.departure and gate.departure.deleted else found.verdict
@@ -131,10 +135,14 @@ def _closure(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         return None
     remedy = remedies.let_go(evidence, set(gate.nodes))
     return Diagnosis(
-        "closure", "suspect", gate.path,
-        f"The function `{gate.path}` captured this, and nothing else leads to it.{_unused_for(gate)}",
-        remedy.advice("If you are done with the function, run"), remedy.label(), remedy.changes,
-    )  # fmt: skip
+        kind="closure",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"The function `{gate.path}` captured this, and nothing else leads to it.{_unused_for(gate)}",
+        advice=remedy.advice("If you are done with the function, run"),
+        action=remedy.label(),
+        changes=remedy.changes,
+    )
 
 
 def _cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -153,11 +161,16 @@ def _cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         stay = evidence.nodes([inert.instance_vars(cache), inert.attribute(cache, "__wrapped__")])
         made.append(changes.call(cache.cache_clear, node, set(evidence.heap.kids[node]) - stay))
     return Diagnosis(
-        "function-cache", "suspect", gate.path,
-        f"The `lru_cache` on `{gate.path}` keeps the arguments and result of each call"
+        kind="function-cache",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"The `lru_cache` on `{gate.path}` keeps the arguments and result of each call"
         f"{', `self` included' if is_method else ''}.{_unused_for(gate)}",
-        f"Run `{gate.path}.cache_clear()`.", f"Clear the cache of {gate.path}", made, lossless=False,
-    )  # fmt: skip
+        advice=f"Run `{gate.path}.cache_clear()`.",
+        action=f"Clear the cache of {gate.path}",
+        changes=made,
+        lossless=False,
+    )
 
 
 def _class_attribute(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -182,10 +195,14 @@ def _class_attribute(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         remedy = remedies.let_go(evidence, set(gate.nodes), in_place=True)
         made, advice, label = remedy.changes, remedy.advice(), remedy.label()
     return Diagnosis(
-        "class-attribute", "suspect", gate.path,
-        f"`{gate.path}` belongs to the class, so all its instances share it and it outlives them.",
-        advice, label, made,
-    )  # fmt: skip
+        kind="class-attribute",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"`{gate.path}` belongs to the class, so all its instances share it and it outlives them.",
+        advice=advice,
+        action=label,
+        changes=made,
+    )
 
 
 def _hook(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -202,11 +219,15 @@ def _hook(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         )
     ]
     return Diagnosis(
-        "hook", "suspect", gate.path,
-        f"The hook `{gate.path}` is still registered, and only it leads to what it has kept.",
-        f"Keep the handle that registering returns, and call its `remove()`. For now, run `del {gate.path}`.",
-        f"Remove {wording.count(len(gate.nodes), 'hook')}", made,
-    )  # fmt: skip
+        kind="hook",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"The hook `{gate.path}` is still registered, and only it leads to what it has kept.",
+        advice="Keep the handle that registering returns, and call its `remove()`. For now, "
+        f"run `del {gate.path}`.",
+        action=f"Remove {wording.count(len(gate.nodes), 'hook')}",
+        changes=made,
+    )
 
 
 def _generator(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -224,12 +245,19 @@ def _generator(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     if not deleted and not (paused and gate.idle):
         return None
     return Diagnosis(
-        "generator", "suspect", gate.path,
-        f"The generator `{gate.path}` is paused, and keeps its variables while it waits.{_unused_for(gate)}",
-        f"If you are done with it, run `{gate.path}.close()`.", f"Close {gate.path}",
-        [changes.call(evidence.objects[node].close, node, evidence.heap.kids[node]) for node in paused],
-        buffers=None if paused else gate.buffers, lossless=False,
-    )  # fmt: skip
+        kind="generator",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"The generator `{gate.path}` is paused, "
+        f"and keeps its variables while it waits.{_unused_for(gate)}",
+        advice=f"If you are done with it, run `{gate.path}.close()`.",
+        action=f"Close {gate.path}",
+        changes=[
+            changes.call(evidence.objects[node].close, node, evidence.heap.kids[node]) for node in paused
+        ],
+        buffers=None if paused else gate.buffers,
+        lossless=False,
+    )
 
 
 def _future(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -238,11 +266,15 @@ def _future(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     holders = evidence.users_of(gate.nodes)
     remedy = remedies.remove_names(evidence, holders)
     return Diagnosis(
-        "future", "suspect", holders[0].name,
-        f"A future keeps its result after you have read it, and {wording.code(names(holders))} still "
+        kind="future",
+        verdict="suspect",
+        subject=holders[0].name,
+        summary=f"A future keeps its result after you have read it, and {wording.code(names(holders))} still "
         f"has {wording.count(len(gate.nodes), 'future')}.{_unused_for(gate)}",
-        remedy.advice("If you have the results, run"), remedy.label(), remedy.changes,
-    )  # fmt: skip
+        advice=remedy.advice("If you have the results, run"),
+        action=remedy.label(),
+        changes=remedy.changes,
+    )
 
 
 def _exception(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -266,11 +298,16 @@ def _exception(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         evidence, {n for n in gate.nodes if set(heap.parents[n]) - errors or n in evidence.user_nodes}
     ).changes
     return Diagnosis(
-        "saved-exception", "leak", holders[0],
-        f"An exception keeps the variables of every function that it passed through, and {wording.code(holders)} "
+        kind="saved-exception",
+        verdict="leak",
+        subject=holders[0],
+        summary="An exception keeps the variables of every function that it passed through, "
+        f"and {wording.code(holders)} "
         f"has {wording.count(len(gate.nodes), 'traceback')}.",
-        "Store `str(error)` or `error.with_traceback(None)` instead.", "Drop the tracebacks, keep the messages", made,
-    )  # fmt: skip
+        advice="Store `str(error)` or `error.with_traceback(None)` instead.",
+        action="Drop the tracebacks, keep the messages",
+        changes=made,
+    )
 
 
 def _private_list(evidence: Evidence, gate: Gate) -> Diagnosis | None:
@@ -282,9 +319,16 @@ def _private_list(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     if not stale or not (gate.departure or gate.cells >= 2 or stale != items):
         return None
     return Diagnosis(
-        "stale-model", "suspect", gate.path,
-        f"`{gate.path}` is a library's own list, and nothing else leads to {wording.count(len(stale & evidence.modules), 'model')} in it.",
-        f"Use the library's own way to release them, or make a new {wording.code(names(evidence.users_of(gate.nodes)))} for each model.",
-        f"Take them out of {gate.path}",
-        [changes.remove_items(evidence, node, evidence.paths.to(node), only=stale) for node in gate.nodes], stale=True,
-    )  # fmt: skip
+        kind="stale-model",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"`{gate.path}` is a library's own list, and nothing else leads to "
+        f"{wording.count(len(stale & evidence.modules), 'model')} in it.",
+        advice="Use the library's own way to release them, "
+        f"or make a new {wording.code(names(evidence.users_of(gate.nodes)))} for each model.",
+        action=f"Take them out of {gate.path}",
+        changes=[
+            changes.remove_items(evidence, node, evidence.paths.to(node), only=stale) for node in gate.nodes
+        ],
+        stale=True,
+    )

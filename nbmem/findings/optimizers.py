@@ -32,14 +32,17 @@ def stale_optimizers(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _may_be_its_own(evidence: Evidence, node: int) -> bool:
-    """`Adam([nn.Parameter(...)])` never had a model. One weight, in an optimizer in use, is taken for that."""
+    """`Adam([nn.Parameter(...)])` never had a model. One weight in a busy optimizer is taken for that."""
     return len(evidence.trained_by(node)) == 1 and not evidence.idle([node]) and bool(evidence.history.names)
 
 
 def _orphan(evidence: Evidence, node: int, weights: set[int], departure: Departure | None) -> Diagnosis:
     name, remedy = evidence.paths.to(node), remedies.retire(evidence, {node}, weights)
     holders = names(evidence.users_of(evidence.freed(cut_of(remedy.changes)))) or [name]
-    summary = f"`{name}` belongs to a model that is gone.{told(departure)} {holding(holders, 'still hold')} its weights"
+    summary = (
+        f"`{name}` belongs to a model that is gone.{told(departure)} "
+        f"{holding(holders, 'still hold')} its weights"
+    )
     summary += " and the optimizer's state." if models.table(evidence.objects[node], "state") else "."
     advice = remedy.advice()
     untrained = departure is not None and _is_untrained(evidence, departure.name)
@@ -65,20 +68,25 @@ def _orphan(evidence: Evidence, node: int, weights: set[int], departure: Departu
         for root in evidence.heap.roots_at.get(each, ())
     }
     return Diagnosis(
-        "stale-optimizer", "leak", name, summary, advice, remedy.label(), remedy.changes,
+        kind="stale-optimizer",
+        verdict="leak",
+        subject=name,
+        summary=summary,
+        advice=advice,
+        action=remedy.label(),
+        changes=remedy.changes,
         buffers=None if remedy.changes else evidence.freed(evidence.heap.cut_of(evidence.users_of([node]))),
-        safe=not (remedy.edits_objects or wrappers or trains_others), stale=True, always_show=untrained,
-    )  # fmt: skip
+        safe=not (remedy.edits_objects or wrappers or trains_others),
+        stale=True,
+        always_show=untrained,
+    )
 
 
 def _is_untrained(evidence: Evidence, name: str) -> bool:
     roots = evidence.heap.roots_of.get(Owner(Kind.NAME, name))
     if not roots or roots[0].node not in evidence.modules:
         return False
-    weights = evidence.weights(roots[0].node)
-    return not any(
-        evidence.trained_by(node) & weights for node in filter(evidence.is_named, evidence.optimizers)
-    )
+    return evidence.trained.isdisjoint(evidence.weights(roots[0].node))
 
 
 def _constructor(evidence: Evidence, node: int) -> str:
@@ -109,12 +117,16 @@ def _out_of_step(evidence: Evidence, node: int, lost: set[int]) -> Diagnosis:
         if parent not in evidence.graph_nodes
     )
     return Diagnosis(
-        "stale-optimizer", "suspect", name,
-        f"`{name}` still has {wording.count(len(lost), 'parameter')} that `{model_name}` no longer has. It does not "
+        kind="stale-optimizer",
+        verdict="suspect",
+        subject=name,
+        summary=f"`{name}` still has {wording.count(len(lost), 'parameter')} that `{model_name}` no "
+        "longer has. It does not "
         "train whatever replaced them.",
-        f"Make a new one: `{name} = {_constructor(evidence, node)}({model_name}.parameters(), ...)`.",
-        buffers=evidence.freed(Cut(edges=edges)), always_show=True,
-    )  # fmt: skip
+        advice=f"Make a new one: `{name} = {_constructor(evidence, node)}({model_name}.parameters(), ...)`.",
+        buffers=evidence.freed(Cut(edges=edges)),
+        always_show=True,
+    )
 
 
 def state_left_behind(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -138,8 +150,12 @@ def state_left_behind(evidence: Evidence) -> Iterator[Diagnosis]:
         if made:
             name = evidence.paths.to(node)
             yield Diagnosis(
-                "optimizer-state", "leak", name,
-                f"The model has moved to {moved_to}, but the state of `{name}` has stayed behind.",
-                f"Move it as well with `{name}.load_state_dict({name}.state_dict())`, or drop the optimizer.",
-                f"Move the state of {name} to {moved_to}", list(filter(None, made)),
-            )  # fmt: skip
+                kind="optimizer-state",
+                verdict="leak",
+                subject=name,
+                summary=f"The model has moved to {moved_to}, but the state of `{name}` has stayed behind.",
+                advice=f"Move it as well with `{name}.load_state_dict({name}.state_dict())`, "
+                "or drop the optimizer.",
+                action=f"Move the state of {name} to {moved_to}",
+                changes=list(filter(None, made)),
+            )

@@ -40,11 +40,15 @@ def _back_reference(evidence: Evidence, departure: Departure, node: int) -> Diag
         return None
     remedy = remedies.let_go(evidence, {node}, in_place=True)
     return Diagnosis(
-        "back-reference", "leak", holders[0].name,
-        f"`{evidence.paths.to(node)}` points back at the {evidence.heap.title(node)}, and keeps all of it alive."
-        + told(departure),
-        remedy.advice(), remedy.label(), remedy.changes,
-    )  # fmt: skip
+        kind="back-reference",
+        verdict="leak",
+        subject=holders[0].name,
+        summary=f"`{evidence.paths.to(node)}` points back at the {evidence.heap.title(node)}, "
+        "and keeps all of it alive." + told(departure),
+        advice=remedy.advice(),
+        action=remedy.label(),
+        changes=remedy.changes,
+    )
 
 
 def _still_held(evidence: Evidence, departure: Departure, node: int) -> Diagnosis | None:
@@ -65,11 +69,16 @@ def _still_held(evidence: Evidence, departure: Departure, node: int) -> Diagnosi
     remedy = remedies.retire(evidence, {node}, evidence.weights(node) if is_model else set())
     joint = names(evidence.users_of(evidence.freed(cut_of(remedy.changes))))
     return Diagnosis(
-        "stale-model" if is_model else "outlived", "leak" if departure.deleted and is_model else "suspect",
-        departure.name,
-        f"{holding(joint, 'still hold')} the {'' if departure.deleted else 'old '}{heap.title(node)}." + told(departure),
-        remedy.advice(), remedy.label(), remedy.changes, stale=is_model,
-    )  # fmt: skip
+        kind="stale-model" if is_model else "outlived",
+        verdict="leak" if departure.deleted and is_model else "suspect",
+        subject=departure.name,
+        summary=f"{holding(joint, 'still hold')} the {'' if departure.deleted else 'old '}{heap.title(node)}."
+        + told(departure),
+        advice=remedy.advice(),
+        action=remedy.label(),
+        changes=remedy.changes,
+        stale=is_model,
+    )
 
 
 def _is_part_of_a_model(evidence: Evidence, node: int) -> bool:
@@ -99,7 +108,12 @@ def _loose_weights(evidence: Evidence, departure: Departure) -> Diagnosis | None
         return None
     remedy = remedies.remove_names(evidence, holders)
     return Diagnosis(
-        "outlived", "suspect", departure.name,
-        f"{holding(names(holders), 'still hold')} the weights of the {departure.value.type_name}.{told(departure)}",
-        remedy.advice(f"If you do not need {wording.code(names(holders))}, run"), remedy.label(), remedy.changes,
-    )  # fmt: skip
+        kind="outlived",
+        verdict="suspect",
+        subject=departure.name,
+        summary=f"{holding(names(holders), 'still hold')} the weights of the "
+        f"{departure.value.type_name}.{told(departure)}",
+        advice=remedy.advice(f"If you do not need {wording.code(names(holders))}, run"),
+        action=remedy.label(),
+        changes=remedy.changes,
+    )

@@ -35,11 +35,14 @@ def outsiders(evidence: Evidence) -> Iterator[Diagnosis]:
             yield _cycle(evidence, owner, buffers, above, evidence_text)
         elif owner.kind is Kind.THREAD:
             yield Diagnosis(
-                "thread", "suspect", owner.name,
-                f"No name leads to this, but `{owner.name}` is still running and holds it.{evidence_text}",
-                "Let the thread end: if it feeds a queue, tell it to stop, then empty the queue.",
+                kind="thread",
+                verdict="suspect",
+                subject=owner.name,
+                summary="No name leads to this, "
+                f"but `{owner.name}` is still running and holds it.{evidence_text}",
+                advice="Let the thread end: if it feeds a queue, tell it to stop, then empty the queue.",
                 buffers=buffers,
-            )  # fmt: skip
+            )
         elif evidence_text or _is_surprising(evidence, owner, buffers, above):
             yield _registry(evidence, owner, buffers, above, evidence_text)
 
@@ -74,23 +77,29 @@ def _registry(
 ) -> Diagnosis:
     heap = evidence.heap
     found = Diagnosis(
-        "library", "leak" if evidence_text else "suspect", owner.name,
-        f"No name of yours leads to this, but `{owner.name}` still holds it.{evidence_text}",
-        "Look for the library's own way to close, unregister or clear it.",
+        kind="library",
+        verdict="leak" if evidence_text else "suspect",
+        subject=owner.name,
+        summary=f"No name of yours leads to this, but `{owner.name}` still holds it.{evidence_text}",
+        advice="Look for the library's own way to close, unregister or clear it.",
         buffers=buffers,
-    )  # fmt: skip
+    )
     widgets = above & evidence.where(lambda obj: models.is_instance(obj, "ipywidgets", "Widget"))
     if owner.kind is Kind.NATIVE:
         found.kind = "native"
         found.summary = (
-            f"No name leads to this. It hangs from a {heap.title(evidence.node_of(owner))} that C code holds, "
+            "No name leads to this. "
+            f"It hangs from a {heap.title(evidence.node_of(owner))} that C code holds, "
             f"as `atexit` and `signal` do with their callbacks.{evidence_text}"
         )
         found.advice = (
             "Unregister the callback before you drop its object, as in `atexit.unregister(obj.close)`."
         )
     elif figures := _figures(evidence, above):
-        found.summary = f"pyplot keeps every figure until you close it, and has {wording.count(len(figures), 'figure')} open with no name."
+        found.summary = (
+            "pyplot keeps every figure until you close it, "
+            f"and has {wording.count(len(figures), 'figure')} open with no name."
+        )
         found.advice = "Call `plt.close(fig)` after saving each one, or `plt.close('all')` now."
         close = inert.loaded("matplotlib._pylab_helpers", "Gcf").destroy
         found.action, found.lossless = f"Close {wording.count(len(figures), 'figure')}", False
@@ -100,7 +109,10 @@ def _registry(
         ]
     elif widgets:
         kinds = wording.listing(sorted(map(heap.title, widgets)))
-        found.summary = f"ipywidgets keeps every widget, and its callbacks, until you close it. This hangs from an old {kinds}.{evidence_text}"
+        found.summary = (
+            "ipywidgets keeps every widget, and its callbacks, until you close it. "
+            f"This hangs from an old {kinds}.{evidence_text}"
+        )
         found.advice = "Call `.close()` on a widget before you replace it."
     return found
 
@@ -110,12 +122,16 @@ def _cycle(
 ) -> Diagnosis:
     heap, objects = evidence.heap, evidence.objects
     found = Diagnosis(
-        "uncollectable", "leak", owner.name,
-        f"A {heap.title(evidence.node_of(owner))} holds itself through a reference that the garbage collector "
+        kind="uncollectable",
+        verdict="leak",
+        subject=owner.name,
+        summary=f"A {heap.title(evidence.node_of(owner))} holds itself through a reference that the "
+        "garbage collector "
         f"cannot see, so not even `gc.collect()` frees it.",
-        "Break the cycle before you drop the object. A saved-tensor hook must `detach()` what it keeps.",
+        advice="Break the cycle before you drop the object. "
+        "A saved-tensor hook must `detach()` what it keeps.",
         buffers=buffers,
-    )  # fmt: skip
+    )
     members = {
         node for loop in heap.loops if loop[0] in above for node in loop if not evidence.is_named(node)
     }

@@ -16,6 +16,14 @@ from nbmem.heap import inert
 from nbmem.heap.terms import Kind, Owner
 from nbmem.heap.walk import reach
 
+_MOST_EXAMINED = 8
+_MOST_LINES = 3
+
+
+def _as_code(lines: list[str], is_all: bool = True) -> str:
+    more = "" if is_all and len(lines) <= _MOST_LINES else ", and so on"
+    return f"`{'; '.join(lines[:_MOST_LINES])}`{more}"
+
 
 @dataclass
 class Remedy:
@@ -29,8 +37,7 @@ class Remedy:
         lines = [f"del {', '.join(self.removed)}"] if self.removed else []
         lines += [f"{path} = None" for path in self.blanked if " -> " not in path]
         lines += [f"{path} = {path}.detach()" for path in self.detached if " -> " not in path]
-        more = f" (and {len(lines) - 3} more like it)" if len(lines) > 3 else ""
-        return f"`{'; '.join(lines[:3])}`{more}" if lines else ""
+        return _as_code(lines) if lines else ""
 
     def advice(self, lead: str = "Run") -> str:
         return f"{lead} {self.code()}." if self.code() else "Drop the references along the paths shown."
@@ -120,3 +127,25 @@ def with_disposables(evidence: Evidence, buffers: set[int], kinds: Collection[Ki
     return [
         changes.drop_root(root) for root in roots if root.node in above or root.owner.kind is Kind.TRACEBACK
     ]
+
+
+def code_for_each(evidence: Evidence, nodes: list[int], method: str) -> str:
+    """Code that calls `method` on each of `nodes` and keeps the result in its place."""
+    lines: dict[str, None] = {}
+    for node in nodes[:_MOST_EXAMINED]:
+        route = evidence.paths.route(node)
+        path = evidence.paths.spell(route)
+        parent = route._replace(nodes=route.nodes[:-1])
+        holder = evidence.objects[parent.nodes[-1]] if parent.nodes else None
+        if (
+            type(holder) is list
+            and len(holder) > 1
+            and len(evidence.nodes(holder) & set(nodes)) == len(holder)
+        ):
+            name = evidence.paths.spell(parent)
+            lines[f"{name} = [each.{method}() for each in {name}]"] = None
+        elif " -> " in path or inert.is_a(holder, tuple):
+            lines[f"{path.partition(' -> ')[0]}.{method}()"] = None
+        else:
+            lines[f"{path} = {path}.{method}()"] = None
+    return _as_code(list(lines), is_all=len(nodes) <= _MOST_EXAMINED or len(lines) == 1)

@@ -65,11 +65,17 @@ def old_trials(evidence: Evidence) -> Iterator[Diagnosis]:
             weights = _all_weights(evidence, nodes)
             remedy = remedies.retire(evidence, nodes, weights, in_place=True)
             yield Diagnosis(
-                "old-trials", "suspect", owner.name,
-                f"`{owner.name}` keeps {wording.count(len(nodes), f'{kind[0]} model')} that nothing else uses.",
-                "Keep the scores and only the best model, or save each trial to disk. " + remedy.advice("For now, run"),
-                f"Take {wording.count(len(nodes), 'model')} out of {owner.name}", remedy.changes, stale=True,
-            )  # fmt: skip
+                kind="old-trials",
+                verdict="suspect",
+                subject=owner.name,
+                summary=f"`{owner.name}` keeps {wording.count(len(nodes), f'{kind[0]} model')} that "
+                "nothing else uses.",
+                advice="Keep the scores and only the best model, or save each trial to disk. "
+                + remedy.advice("For now, run"),
+                action=f"Take {wording.count(len(nodes), 'model')} out of {owner.name}",
+                changes=remedy.changes,
+                stale=True,
+            )
 
 
 def _has_score(evidence: Evidence, node: int) -> bool:
@@ -111,15 +117,20 @@ def idle_models(evidence: Evidence) -> Iterator[Diagnosis]:
                 remedies.retire(evidence, {node}, _all_weights(evidence, {node})),
             )
             yield Diagnosis(
-                "stale-model", "suspect", name,
-                f"`{name}` has not been used for {wording.count(idle[node], 'cell')}, while "
+                kind="stale-model",
+                verdict="suspect",
+                subject=name,
+                summary=f"`{name}` has not been used for {wording.count(idle[node], 'cell')}, while "
                 f"`{evidence.paths.to(newer[-1])}`, a newer {kind[0]}, has.",
-                remedy.advice("If you are done with it, run"), remedy.label(), remedy.changes, stale=True,
-            )  # fmt: skip
+                advice=remedy.advice("If you are done with it, run"),
+                action=remedy.label(),
+                changes=remedy.changes,
+                stale=True,
+            )
 
 
 def loaded_checkpoints(evidence: Evidence) -> Iterator[Diagnosis]:
-    """A state dict that has been copied into a model. A snapshot that was never loaded is there on purpose."""
+    """A state dict that has been copied into a model. One that was never loaded is there on purpose."""
     heap = evidence.heap
     for name, usage in evidence.history.names.items():
         roots = heap.roots_of.get(Owner(Kind.NAME, name))
@@ -141,11 +152,15 @@ def loaded_checkpoints(evidence: Evidence) -> Iterator[Diagnosis]:
             ):
                 remedy = remedies.remove_names(evidence, holders)
                 yield Diagnosis(
-                    "checkpoint", "suspect", name,
-                    f"{holding(names(holders), 'still hold')} a checkpoint that has been loaded into "
+                    kind="checkpoint",
+                    verdict="suspect",
+                    subject=name,
+                    summary=f"{holding(names(holders), 'still hold')} a checkpoint that has been loaded into "
                     f"`{evidence.paths.to(model)}`, which has its own copy.",
-                    remedy.advice(), remedy.label(), remedy.changes,
-                )  # fmt: skip
+                    advice=remedy.advice(),
+                    action=remedy.label(),
+                    changes=remedy.changes,
+                )
                 break
 
 

@@ -43,7 +43,7 @@ def uncollectable(
     hidden_edges: Collection[tuple[int, int]],
     without: Collection[tuple[int, int]] = (),
 ) -> list[list[int]]:
-    """The components that close through an edge that the collector cannot see, and so keep themselves alive."""
+    """The components that close through an edge that the collector cannot see, and so never die."""
     found = []
     for group in groups:
         if len(group) > 1 or group[0] in kids[group[0]]:

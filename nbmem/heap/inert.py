@@ -21,7 +21,7 @@ def _type_field(name: str) -> Callable[[type], Any]:
 
 class_name, class_flags, class_mro = map(_type_field, ("__name__", "__flags__", "__mro__"))
 class_vars, class_qualname = map(_type_field, ("__dict__", "__qualname__"))
-module_vars: Callable[[Any], dict[str, Any]] = types.ModuleType.__dict__["__dict__"].__get__
+module_vars: Callable[[Any], dict[str, Any]] = vars(types.ModuleType)["__dict__"].__get__
 HEAP_TYPE, COLLECTED_TYPE = 1 << 9, 1 << 14
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 

@@ -69,7 +69,7 @@ class Paths:
         return self.spell(self.route(target, owner))
 
     def every(self, target: int, owner: Owner, most: int = 5) -> list[str]:
-        """The best path from `owner`, then one for each other place inside it that holds `target` directly."""
+        """The best path from `owner`, then one for each other place in it that holds `target`."""
         heap, best = self._heap, self.route(target, owner)
         found = [self.spell(best)]
         for parent in dict.fromkeys(heap.parents[target] if len(best.nodes) > 1 else ()):
@@ -110,7 +110,8 @@ class Paths:
         return None
 
     def _describe(self, node: int) -> dict[int, list[tuple[str, Slot | None]]]:
-        heap, found = self._heap, defaultdict(list[tuple[str, Slot | None]])
+        heap = self._heap
+        found: dict[int, list[tuple[str, Slot | None]]] = defaultdict(list)
         obj, owner = heap.objects[node], self.dict_owner(node)
         if node in heap.readers:
             for step, child in heap.readers[node].hidden_edges(obj):

@@ -88,6 +88,8 @@ class Walk:
                 kids.append([])
                 continue
             referents = get_referents(objects[node])
+            if type(objects[node]) is list or type(objects[node]) is tuple:
+                referents.reverse()  # into their own order, so that paths show the first item
             if len(referents) > _CHUNK // 8:
                 referents = self._without_barren(referents)
             self.budget -= len(referents)

@@ -49,7 +49,7 @@ def asks_for_tracking(source: str) -> bool:
 
 
 def _running_count(shell: Any) -> int:
-    """IPython 9 has moved its counter on by the time a cell starts, so go by the inputs that it has stored."""
+    """IPython 9 has moved its counter on before a cell starts, which shows in the inputs that it has stored."""
     count: int = shell.execution_count
     return count if len(shell.history_manager.input_hist_raw) >= count else count - 1
 
@@ -87,15 +87,11 @@ class CellHooks:
 
     def uninstall(self) -> None:
         shell = self._shell
-        for event, hook in (("pre_run_cell", self.before_cell), ("post_run_cell", self.after_cell)):
-            with contextlib.suppress(ValueError):
-                shell.events.unregister(event, hook)
-        for hooks, hook in (
-            (shell.ast_transformers, self),
-            (shell.input_transformers_cleanup, comment_out_memtrack),
-        ):
-            with contextlib.suppress(ValueError):
-                hooks.remove(hook)
+        with contextlib.suppress(ValueError):  # installing may have been interrupted
+            shell.events.unregister("pre_run_cell", self.before_cell)
+            shell.events.unregister("post_run_cell", self.after_cell)
+            shell.input_transformers_cleanup.remove(comment_out_memtrack)
+            shell.ast_transformers.remove(self)
         if self._run:
             self._run.gauge.stop()
         self._run, self._session.cell, self._session.before_look = None, None, lambda: None

@@ -108,7 +108,7 @@ class MemoryMagics(Magics):
         return self._run_tracked(statement, local_ns)
 
     def _run_tracked(self, source: str, local_ns: dict[str, Any] | None) -> Any:
-        """For a statement, and for `run_cell_magic`. A typed `%%memtrack` cell never gets here; see `hooks`."""
+        """For a statement, and for `run_cell_magic`. A typed `%%memtrack` cell goes through `hooks`."""
         shell = self.shell
         source = shell.transform_cell(source)
         filename = shell.compile.cache(source, shell.execution_count)

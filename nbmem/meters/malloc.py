@@ -35,14 +35,16 @@ def _info() -> _Info | None:
 
 def in_use() -> int | None:
     info = _info()
-    return info and info.uordblks + info.hblkhd
+    return None if info is None else int(info.uordblks + info.hblkhd)
 
 
 def cached() -> int | None:
     """An estimate of the freed memory that `trim` would hand back."""
     info = _info()
+    if info is None:
+        return None
     # malloc goes on counting trimmed pages as free, so take off those that are not resident.
-    return info and max(0, info.fordblks - sum(map(_absent_bytes, filter(_is_arena, mappings.read()))))
+    return max(0, int(info.fordblks) - sum(map(_absent_bytes, filter(_is_arena, mappings.read()))))
 
 
 def _is_arena(mapping: mappings.Mapping) -> bool:

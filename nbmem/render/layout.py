@@ -270,7 +270,8 @@ def _explanation(why: Explanation) -> list[Block]:
     if len(holders) > 1 and why.together:
         found.append(
             Line(
-                f"Dropping {'both' if len(holders) == 2 else 'all of them'} frees {_by_device(why.together)} of it."
+                f"Dropping {'both' if len(holders) == 2 else 'all of them'} frees "
+                f"{_by_device(why.together)} of it."
             )
         )
     return found

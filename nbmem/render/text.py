@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -38,15 +39,10 @@ def _lines(block: Block) -> Iterator[str]:
 
 
 def _wrapped(text: str) -> list[str]:
-    indent = " " * 4
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    # Code stays on one line, so that it can be copied.
+    glued = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(glued, _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
+    return ["    " + line.replace("\0", " ") for line in lines]
 
 
 def _verdict(block: Verdict) -> Iterator[str]:

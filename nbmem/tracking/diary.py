@@ -20,6 +20,7 @@ from nbmem.wording import MIB
 _BUDGET = 40_000  # references for each walk; BERT-base with Adam takes about half
 _BUDGET_PER_SECOND = 4_000  # more after a long cell, about 2% of its time
 _WORTH_A_CENSUS = 4 * MIB
+_JOINING = frozenset({"cat", "concat", "concatenate", "vstack", "hstack", "append"})
 _NO_BUFFERS = (int, float, str, bytes, bool, types.NoneType, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -74,7 +75,7 @@ class Diary:
                 for name, node in nodes.items()
                 if node is not None
             }
-            self._forget_replaced_arrays(walk, mentions)
+            self._forget_replaced_arrays(walk, mentions, cell)
             new = self._date(walk, reached, cell)
             old = {
                 name: usage.value for name, usage in history.names.items() if name in gone or name in nodes
@@ -142,7 +143,7 @@ class Diary:
                 self._unfinished.pop(name, None)
         return new
 
-    def _forget_replaced_arrays(self, walk: Walk, mentions: Mentions) -> None:
+    def _forget_replaced_arrays(self, walk: Walk, mentions: Mentions, cell: int | None) -> None:
         """After `del a; b = np.ones(n)`, the new array can have the id and the address of the old one."""
         names = self.history.names
         dropped = [name for name in names if mentions.is_fresh(name)]
@@ -153,7 +154,9 @@ class Diary:
             if suspects and name not in dropped
             for key in usage.value.unwatched
         }
-        self.history.births.forget_unwatched(key for key in suspects - vouched if key in walk.index)
+        births = self.history.births
+        found = (suspects - vouched) & walk.index.keys() & births.stamps.keys()
+        births.forget_unwatched(key for key in found if births.stamps[key].birth.last != cell)
 
     def _forget_lost_arrays(self, scope: Scope, walk: Walk, old: dict[str, Value]) -> None:
         """Nothing reports an array's death, so look for those that have left their names."""
@@ -186,10 +189,9 @@ class Diary:
                     value, history.tick, history.tick, cell, [cell] if value.nbytes and cell else []
                 )
             elif value.nbytes > usage.value.nbytes and value.serials - usage.value.serials and cell:
-                usage.grew_in, usage.uses_since_growth = (
-                    [*(c for c in usage.grew_in[-50:] if c != cell), cell],
-                    0,
-                )
+                usage.grew_in = [*(each for each in usage.grew_in[-50:] if each != cell), cell]
+                usage.joins += not is_same and not _JOINING.isdisjoint(mentions.words)
+                usage.uses_since_growth = 0
             elif value.serials != usage.value.serials and walk.budget >= 0:
                 usage.grew_in = []  # it drops things too, so it has a bound
             elif usage.used != history.tick:
@@ -208,12 +210,14 @@ class Diary:
             id(walk.objects[node]): self.history.births.stamps[id(walk.objects[node])] for node in nodes
         }
         return Value(
-            id(obj), inert.type_name(obj), watch,
-            frozenset(stamp.birth.serial for stamp in stamps.values()),
-            sum(stamp.nbytes for stamp in stamps.values()),
-            frozenset(key for key, stamp in stamps.items() if stamp.watch is None),
-            "model" if models.is_module(obj) else "optimizer" if models.is_optimizer(obj) else "",
-        )  # fmt: skip
+            identity=id(obj),
+            type_name=inert.type_name(obj),
+            watch=watch,
+            serials=frozenset(stamp.birth.serial for stamp in stamps.values()),
+            nbytes=sum(stamp.nbytes for stamp in stamps.values()),
+            unwatched=frozenset(key for key, stamp in stamps.items() if stamp.watch is None),
+            role="model" if models.is_module(obj) else "optimizer" if models.is_optimizer(obj) else "",
+        )
 
     def _record_departures(
         self,

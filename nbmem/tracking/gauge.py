@@ -20,7 +20,7 @@ def _read() -> dict[str, tuple[int, int]]:
 
 
 class Gauge:
-    """A peak is exact if it sets a new record, or on CUDA with `exact`. Otherwise it is the highest sample."""
+    """A peak is exact if it sets a new record, or on CUDA with `exact`. Otherwise it is sampled."""
 
     def __init__(self, exact: bool = False) -> None:
         self._start = _read()

@@ -1,4 +1,4 @@
-"""Dragged along: large bases behind small slices, and gradients that nothing will use."""
+"""Dragged along: large bases behind small slices."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from nbmem import wording
 from nbmem.actions import changes
 from nbmem.actions.changes import Change
 from nbmem.adapters import arrays, tensors
+from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
 from nbmem.heap import inert
 from nbmem.heap.walk import reach
@@ -17,19 +18,16 @@ from nbmem.heap.walk import reach
 def slices(evidence: Evidence) -> Iterator[Diagnosis]:
     heap = evidence.heap
     visible = reach(evidence.user_nodes, heap.kids)
-    not_views = heap.masks.keys() - evidence.tensors - evidence.arrays - evidence.storages
     by_holders: dict[int, dict[int, Change]] = defaultdict(dict)
     for node, buffer in heap.buffers.items():
         if (
             node in evidence.claimed
             or node not in visible
             or not buffer.nbytes
-            or _shown_whole(evidence, node, visible)
+            or _shown_whole(evidence, node)
         ):
             continue
-        views = [
-            view for view in _views_of(evidence, node, not_views) if evidence.is_held_directly(view, visible)
-        ]
+        views = [view for view in _views_of(evidence, node) if evidence.is_held_directly(view, visible)]
         if views and 2 * sum(_shown(evidence, view) for view in views) <= buffer.nbytes:
             copies = {view: _copy(evidence, view) for view in views}
             if all(copies.values()):
@@ -42,19 +40,21 @@ def slices(evidence: Evidence) -> Iterator[Diagnosis]:
         buffers = evidence.freed(cut_of(copies_made.values()))
         method = "clone" if views[0] in evidence.tensors else "copy"
         table = _table_of(evidence, views[0])
-        path = evidence.paths.to(views[0] if table is None else table)
+        fix = remedies.code_for_each(evidence, views if table is None else [table], method)
         yield Diagnosis(
-            "slice", "suspect", holders[0],
-            f"{holding(holders)} {wording.size(sum(_shown(evidence, view) for view in views))} in "
+            kind="slice",
+            verdict="suspect",
+            subject=holders[0],
+            summary=f"{holding(holders)} {wording.size(sum(_shown(evidence, view) for view in views))} in "
             f"{wording.count(len(views), 'slice')}, but a slice keeps all that it was cut from."
             + told(evidence.departure_behind(buffers)),
-            f"Copy {'it' if len(views) == 1 else 'each one as you take it'}: `{path} = {path}.{method}()`.",
-            f"Copy the {'slice' if len(views) == 1 else 'slices'} in {wording.listing(holders, 3)}",
-            list(copies_made.values()),
-        )  # fmt: skip
+            advice=f"Copy what you keep: {fix}.",
+            action=f"Copy the {'slice' if len(views) == 1 else 'slices'} in {wording.listing(holders, 3)}",
+            changes=list(copies_made.values()),
+        )
 
 
-def _shown_whole(evidence: Evidence, node: int, visible: set[int]) -> bool:
+def _shown_whole(evidence: Evidence, node: int) -> bool:
     """A quick way out for the usual buffer, which has one tensor and no views."""
     parents = evidence.heap.parents[node]
     return (
@@ -65,18 +65,13 @@ def _shown_whole(evidence: Evidence, node: int, visible: set[int]) -> bool:
     )
 
 
-def _views_of(evidence: Evidence, buffer: int, not_views: set[int]) -> list[int]:
+def _views_of(evidence: Evidence, buffer: int) -> list[int]:
     """The tensors and arrays whose values lie in `buffer`."""
     found = [buffer]
     seen = {buffer}
     for node in found:
         for parent in evidence.heap.parents[node]:
-            is_view = parent not in not_views and evidence.paths.steps(parent, node)[0][0] in (
-                "",
-                "._base",
-                ".base",
-            )
-            if is_view and parent not in seen:
+            if parent not in seen and evidence.is_view_edge(parent, node):
                 seen.add(parent)
                 found.append(parent)
     return [node for node in found if node not in evidence.storages]
@@ -103,31 +98,3 @@ def _table_of(evidence: Evidence, array: int) -> int | None:
         "Block"
     )
     return tables[-1] if tables and is_in_block else None
-
-
-def idle_gradients(evidence: Evidence) -> Iterator[Diagnosis]:
-    heap, objects = evidence.heap, evidence.objects
-    trained = set[int]().union(*map(evidence.trained_by, filter(evidence.is_named, evidence.optimizers)))
-    for model in sorted(filter(evidence.is_named, evidence.models)):
-        with_gradient = {node for node in evidence.weights(model) if tensors.grad(objects[node]) is not None}
-        frozen = {node for node in with_gradient if not tensors.field(objects[node], "requires_grad")}
-        gradients = evidence.buffers_of(evidence.nodes(tensors.grad(objects[node]) for node in with_gradient))
-        departure = evidence.departure_behind(gradients, role="optimizer")
-        usages = (evidence.history.names.get(name) for name in names(evidence.users_of([model])))
-        last_backward = max(evidence.cells_that_made(gradients), default=None)
-        has_moved_on = last_backward is not None and any(
-            (u.used_in or 0) > last_backward for u in usages if u
-        )
-        is_finished = (departure and departure.deleted) or (
-            has_moved_on and not inert.attribute(objects[model], "training")
-        )
-        idle = frozen | (with_gradient - trained if is_finished else set())
-        if idle and evidence.matters(heap.below(*idle)):
-            name = evidence.paths.to(model)
-            yield Diagnosis(
-                "gradients", "leak" if idle == frozen else "suspect", name,
-                f"`{name}` still has the `.grad` of {wording.count(len(idle), 'parameter')} that "
-                f"{'are frozen' if idle == frozen else 'no optimizer trains'}.{told(departure)}",
-                f"Run `{name}.zero_grad(set_to_none=True)`.", f"Drop the gradients of {name}",
-                [changes.drop_gradient(evidence, node, f"the gradients of {name}") for node in sorted(idle)],
-            )  # fmt: skip
