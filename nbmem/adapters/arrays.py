@@ -65,7 +65,9 @@ class ArrayReader(Reader):
         if field(obj, "flags").owndata:
             return Extent("cpu", self.start(obj), nbytes, own=True)
         # Bytes and maps go with the array if nothing else holds them. Of other lenders nothing is known.
-        alone = sys.getrefcount(base) <= 3 + (inert.attribute(obj, "_mmap") is base)
+        control = object()
+        own_references = 2 if inert.attribute(obj, "_mmap") is base else 1
+        alone = sys.getrefcount(base) - sys.getrefcount(control) <= own_references
         certain = alone and inert.is_exactly(base, (bytes, bytearray, mmap.mmap))
         # A broadcast or strided array spans other bytes than its `nbytes` says.
         reaches = [

@@ -57,9 +57,16 @@ def grad_fn(tensor: Any) -> Any:
         return None
 
 
+def is_leaf(tensor: Any) -> bool:
+    try:
+        return bool(field(tensor, "is_leaf"))
+    except RuntimeError:  # as in `grad_fn`
+        return False
+
+
 def grad(tensor: Any) -> Any:
     # Asking any other tensor for its gradient gives a warning.
-    return field(tensor, "grad") if field(tensor, "is_leaf") or field(tensor, "retains_grad") else None
+    return field(tensor, "grad") if is_leaf(tensor) or field(tensor, "retains_grad") else None
 
 
 def is_strided(tensor: Any) -> bool:

@@ -36,7 +36,7 @@ def recipe_for(obj: Any) -> Recipe | None:
             state,
         )
     if cls is types.CellType:
-        contents = Slot(obj, "cell_contents").read()
+        contents = Slot(obj, "cell_contents", is_field=True).read()
         return recipe(
             types.CellType, (), _set_all, {} if contents is MISSING else {"cell_contents": contents}
         )
@@ -108,4 +108,4 @@ def _fill(obj: Any, state: tuple[Any, Any, dict[str, Any] | None, dict[str, Any]
         inert.instance_vars(obj).update(variables)
     for name, value in fields.items():
         with contextlib.suppress(AttributeError):  # a read-only field of a built-in exception
-            Slot(obj, name).write(value)
+            Slot(obj, name, is_field=True).write(value)

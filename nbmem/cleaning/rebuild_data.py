@@ -20,7 +20,7 @@ class Streamed(NamedTuple):
 
 
 def tensor_recipe(tensor: Any) -> Recipe:
-    is_leaf = tensors.field(tensor, "is_leaf")
+    is_leaf = tensors.is_leaf(tensor)
     hooks = {name: tensors.field(tensor, name) for name in _HOOK_TABLES} if is_leaf else {}
     state = (dict(inert.instance_vars(tensor)), tensors.grad(tensor) if is_leaf else None, hooks)
     requires_grad = is_leaf and tensors.field(tensor, "requires_grad")

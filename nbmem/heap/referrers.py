@@ -11,7 +11,7 @@ import inspect
 import sys
 import threading
 import types
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -23,6 +23,18 @@ from nbmem.heap.terms import Kind, Owner
 from nbmem.heap.walk import Walk, invert, reach
 
 _MOST_PASSES = 40
+_RECURRING = 3
+_TOO_COMMON = (
+    dict,
+    list,
+    tuple,
+    set,
+    type,
+    OrderedDict,
+    types.FunctionType,
+    types.CellType,
+    types.MethodType,
+)
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -41,6 +53,7 @@ class Climb:
         self._places = places  # by the id of the dict, and of the object that has it
         self._ignored = {id(walk.objects), *ignored}
         self._rooted = {(id(root.slot.container), root.slot.key) for root in walk.roots if root.slot}
+        self._passes_with: Counter[int] = Counter()  # by the id of a class
         self._class_names: dict[int, str] = {}  # by the id of the class's dict
 
     def explain(self, least_bytes: int, subject: int | None = None) -> dict[int, int]:
@@ -57,6 +70,7 @@ class Climb:
                 break
             tried.update(frontier)
             self._add_running_frames(frontier)
+            self._add_chains(frontier)
             self._add_referrers(frontier)
             unexplained = walk.unexplained([*unexplained, *range(audited, len(walk.objects))])
             audited = len(walk.objects)
@@ -72,6 +86,16 @@ class Climb:
         if subject in below:
             targets.append(subject)
         return open_nodes & reach(targets, invert(walk.kids)) if targets else set()
+
+    def _add_chains(self, frontier: set[int]) -> None:
+        """Frames and linked lists would take one pass for each link. When a class recurs, take all of it."""
+        objects = self.walk.objects
+        links = (objects[node] for node in frontier if node not in self.walk.readers)
+        classes = {id(type(obj)) for obj in links if not inert.is_exactly(obj, _TOO_COMMON)}
+        self._passes_with.update(classes)
+        if recurring := {cls for cls in classes if self._passes_with[cls] == _RECURRING}:
+            for obj in census.instances(recurring):
+                self.walk.add(obj)
 
     def _add_running_frames(self, frontier: set[int]) -> None:
         walk, current = self.walk, threading.get_ident()

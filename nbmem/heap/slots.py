@@ -33,13 +33,15 @@ _PLAIN_GETTERS: tuple[tuple[type, tuple[str, ...]], ...] = (
 
 @dataclass(eq=False)
 class Slot:
-    """A dict's item, a list's or deque's position, a class's attribute, or a field (`key` is its name)."""
+    """A dict's item, a list's or deque's position, a class's attribute, or the field that `key` names."""
 
     container: Any
     key: Any
+    is_field: bool = False
 
     def _base(self) -> Any:
-        return next((b for b in (OrderedDict, dict, list, deque) if inert.is_a(self.container, b)), None)
+        bases = () if self.is_field else (OrderedDict, dict, list, deque)
+        return next((base for base in bases if inert.is_a(self.container, base)), None)
 
     def _descriptor(self) -> Any:
         classes = map(inert.class_vars, inert.class_mro(type(self.container)))
@@ -122,14 +124,14 @@ def _fields(obj: Any) -> Iterator[tuple[str, Any, Slot | None]]:
     for name, value in list(dict.items(variables)):
         yield attribute_step(name), value, Slot(variables, name)
     for name, value, settable in stored_fields(obj):
-        yield f".{name}", value, Slot(obj, name) if settable else None
+        yield f".{name}", value, Slot(obj, name, is_field=True) if settable else None
     for cls, names in _PLAIN_GETTERS:
         for name in names if inert.is_a(obj, cls) else ():
             try:
                 yield (
                     f".{name}",
                     vars(cls)[name].__get__(obj),
-                    Slot(obj, name) if cls is types.CellType else None,
+                    Slot(obj, name, is_field=True) if cls is types.CellType else None,
                 )
             except ValueError:  # an empty cell
                 continue

@@ -100,6 +100,8 @@ class Walk:
 
     def _read(self, node: int) -> None:
         reader, obj, kids = self.readers[node], self.objects[node], self.kids[node]
+        if extent := reader.extent(obj):
+            self.extents[node] = extent
         visible = set(kids)
         edges = reader.hidden_edges(obj)
         self.budget -= 4 + len(edges)
@@ -111,8 +113,6 @@ class Walk:
                 else:
                     kids.append(kid)
                     self.hidden_edges.add((node, kid))
-        if extent := reader.extent(obj):
-            self.extents[node] = extent
 
     def _classify(self, cls: type) -> Reader:
         if issubclass(cls, type):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
+
+from traitlets import TraitError
 
 from nbmem.cleaning import folder
 from nbmem.history import History
@@ -15,12 +18,20 @@ from nbmem.settings import Nbmem
 
 def load(shell: Any) -> None:
     unload(shell)
-    session.shell, session.settings, session.history = shell, Nbmem(parent=shell), History()
+    session.shell, session.settings, session.history = shell, _settings(shell), History()
     shell.configurables.append(session.settings)
     hooks = CellHooks(shell, session)
     shell.register_magics(MemoryMagics(shell, hooks))
     hooks.install()
     folder.sweep(session.settings.undo_folder)
+
+
+def _settings(shell: Any) -> Nbmem:
+    try:
+        return Nbmem(parent=shell)
+    except TraitError as error:
+        print(f"nbmem is using its default settings: {error}", file=sys.stderr)
+        return Nbmem()
 
 
 def unload(shell: Any) -> None:

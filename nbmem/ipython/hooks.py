@@ -49,7 +49,7 @@ def asks_for_tracking(source: str) -> bool:
 
 
 def _running_count(shell: Any) -> int:
-    """IPython 9 has moved its counter on before a cell starts, which shows in the inputs that it has stored."""
+    """IPython 9 has moved its counter on before a cell starts, which shows in its stored inputs."""
     count: int = shell.execution_count
     return count if len(shell.history_manager.input_hist_raw) >= count else count - 1
 

@@ -1,19 +1,33 @@
-"""Text and HTML, from records alone. `layout` says what to show; `text` and `html` say how."""
+"""Text and HTML, from records alone. Layouts say what to show; `text` and `html` say how."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
-from nbmem.records import Result
-from nbmem.render import html, layout, text
+from nbmem.records import Cell, Cells, Cleanup, Explanation, Finding, Report, Result, Tracked, Undo
+from nbmem.render import cleanups, common, html, reports, runs, text
+from nbmem.render.blocks import Block
+
+_LAYOUTS: dict[type, Callable[[Any], list[Block]]] = {
+    Report: reports.report_blocks,
+    Explanation: reports.explanation_blocks,
+    Finding: common.finding_blocks,
+    Tracked: runs.tracked_blocks,
+    Cell: runs.cell_blocks,
+    Cells: runs.cells_blocks,
+    Cleanup: cleanups.cleanup_blocks,
+    Undo: cleanups.undo_blocks,
+}
 
 
 def as_text(result: Result) -> str:
-    return text.render(layout.blocks(result))
+    return text.render(_LAYOUTS[type(result)](result))
 
 
 def as_html(result: Result) -> str:
-    return html.render(layout.blocks(result))
+    return html.render(_LAYOUTS[type(result)](result))
 
 
 def show(result: Result) -> None:

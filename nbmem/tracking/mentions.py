@@ -10,6 +10,32 @@ _WORD = re.compile(r"[^\W\d]\w*")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
 
 
+def _local_names(node: ast.AST) -> list[ast.AST]:
+    """The mentions inside a comprehension, lambda or class that are not of the notebook's variables."""
+    if isinstance(node, ast.ClassDef):
+        return [
+            each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+        ]
+    if isinstance(node, ast.Lambda):
+        bound, outer = (
+            {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)},
+            set(ast.walk(node.args)),
+        )
+    elif isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
+        targets = (each for loop in node.generators for each in ast.walk(loop.target))
+        bound, outer = (
+            {each.id for each in targets if isinstance(each, ast.Name)},
+            set(ast.walk(node.generators[0].iter)),
+        )
+    else:
+        return []
+    return [
+        each
+        for each in ast.walk(node)
+        if isinstance(each, ast.Name) and each.id in bound and each not in outer
+    ]
+
+
 class Mentions:
     """Each dict maps a name to the position of a mention, in the order in which the code runs."""
 
@@ -30,9 +56,12 @@ class Mentions:
         return name in self.first_write and self.first_write[name] < self.first_read.get(name, float("inf"))
 
     def note(self, tree: ast.AST) -> None:
-        waiting = [tree]
+        waiting, local = [tree], set[ast.AST]()
         while waiting:
-            waiting += reversed(self._visit(waiting.pop()))
+            node = waiting.pop()
+            local.update(_local_names(node))
+            if node not in local:
+                waiting += reversed(self._visit(node))
 
     def _visit(self, node: ast.AST) -> list[ast.AST]:
         """Returns the children to visit next."""

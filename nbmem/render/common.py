@@ -1,0 +1,68 @@
+"""Pieces that several displays share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nbmem import wording
+from nbmem.records import (
+    Finding,
+    Holder,
+)
+from nbmem.render.blocks import Block, Line, Verdict
+from nbmem.wording import device_name, size
+
+MOST_ROWS = 15
+_LONGEST_PATH = 140
+
+
+def gpus_first(devices: Mapping[str, object]) -> list[str]:
+    return sorted(devices, key=lambda name: name == "cpu")
+
+
+def by_device(sizes: Mapping[str, int]) -> str:
+    parts = [
+        f"{size(sizes[name])} {'of' if name == 'cpu' else 'on'} {device_name(name)}"
+        for name in gpus_first(sizes)
+        if sizes[name]
+    ]
+    return wording.listing(parts) or "nothing"
+
+
+def total(findings: Sequence[Finding], verdict: str, device: str | None = None) -> int:
+    return sum(f.bytes for f in findings if f.verdict == verdict and device in (None, f.device))
+
+
+def first_few(rows: Sequence[Holder]) -> list[Holder]:
+    """Rows under a thousandth of the largest are noise."""
+    largest = max((row.reachable for row in rows), default=0)
+    return [row for row in rows if row.reachable * 1000 >= largest][:MOST_ROWS]
+
+
+def rest(shown: int, listed: int) -> list[Block]:
+    return [Line(f"and {wording.count(listed - shown, 'smaller holder')}", "quiet")] if listed > shown else []
+
+
+def short(path: str) -> str:
+    """The start and the end of a path are what matter. The record has all of it."""
+    return (
+        path
+        if len(path) <= _LONGEST_PATH
+        else f"{path[: _LONGEST_PATH // 2]} ... {path[-_LONGEST_PATH // 2 :]}"
+    )
+
+
+def finding_blocks(finding: Finding) -> list[Block]:
+    more = finding._buffers - 1 if finding.verdict != "cache" else 0
+    paths = [f"`{short(path)}`" for path in finding.paths]
+    if paths and more > 0:
+        paths[0] += f"   (and {wording.count(more, 'more buffer')})"
+    command = f"`%memclean {finding.number}`  {finding.action.label}" if finding.action else ""
+    if finding.action and not finding.action.lossless:
+        command += " (cannot be undone)"
+    title = f"{by_device({finding.device: finding.bytes})}" if finding.bytes else "a bug, whatever its size"
+    return [
+        Verdict(
+            finding.verdict, f"#{finding.number}  {title}", finding.summary, paths, finding.advice, command
+        )
+    ]

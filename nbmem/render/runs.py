@@ -1,0 +1,91 @@
+"""What `%%memtrack` and `nbmem.cells()` show. A healthy cell gets one quiet line."""
+
+from __future__ import annotations
+
+from nbmem import wording
+from nbmem.records import (
+    Cell,
+    Cells,
+    Tracked,
+)
+from nbmem.render.blocks import Block, Fold, Line, Share, Table
+from nbmem.render.common import (
+    finding_blocks,
+    first_few,
+    gpus_first,
+    rest,
+    total,
+)
+from nbmem.wording import device_name, size
+
+_MOST_CELLS = 40
+
+
+def _run_line(run: Cell) -> str:
+    parts = []
+    for name in gpus_first(run.change):
+        change, peak = run.change[name], run.peak[name]
+        text = f"{device_name(name)} {wording.change(change)}" + (" kept" if change >= wording.MIB else "")
+        if peak - max(change, 0) >= max(wording.MIB, peak // 50):
+            text += f", peak {'at least ' if name in run.peak_at_least else ''}{wording.change(peak)}"
+        parts.append(text)
+    return "  |  ".join([*parts, _duration(run.seconds)])
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+
+
+def cell_blocks(run: Cell) -> list[Block]:
+    return [Line(_run_line(run), "quiet")]
+
+
+def tracked_blocks(tracked: Tracked) -> list[Block]:
+    rows = first_few(tracked.survivors)
+    survivors: list[Block] = []
+    if rows:
+        cells = [(row.name, device_name(row.device), size(row.reachable), row.description) for row in rows]
+        shares = [Share(row.retained / rows[0].reachable, row.reachable / rows[0].reachable) for row in rows]
+        survivors = [
+            Table(("`Survived", "Device", ">Size", "What"), cells, shares),
+            *rest(len(rows), len(tracked.survivors)),
+        ]
+    findings = [
+        block
+        for f in sorted(tracked.findings, key=lambda each: each.verdict == "cache")
+        for block in finding_blocks(f)
+    ]
+    if any(finding.verdict != "cache" for finding in tracked.findings):
+        return [Line(_run_line(tracked.run), "heading"), *survivors, *findings]
+    parts = [_run_line(tracked.run)]
+    if large := [f"`{row.name}` {size(row.reachable)}" for row in rows if row.reachable >= wording.KIB * 64]:
+        parts.append(f"new in {wording.listing(large)}")
+    if cached := total(tracked.findings, "cache"):
+        parts.append(f"{size(cached)} is only cache")
+    line = Line("  |  ".join(parts), "quiet")
+    return [Fold(line, [*survivors, *findings]) if findings or any(row.description for row in rows) else line]
+
+
+def cells_blocks(cells: Cells) -> list[Block]:
+    if not cells:
+        return [Line("No cells have been recorded. Recording starts with `%load_ext nbmem`.", "quiet")]
+    shown = cells[-_MOST_CELLS:]
+    devices = gpus_first({name: None for run in shown for name in run.change})
+    rows = []
+    for run in shown:
+        row = [str(run.cell or ""), _duration(run.seconds)]
+        for name in devices:
+            peak = ("at least " if name in run.peak_at_least else "") + wording.change(run.peak.get(name, 0))
+            row += [wording.change(run.change[name]), peak] if name in run.change else ["", ""]
+        rows.append([*row, ("(failed) " if run.failed else "") + run.source])
+    titles = [f">{device_name(name)} {what}" for name in devices for what in ("change", "peak")]
+    largest = max(1, *(sum(run.peak.values()) for run in shown))
+    shares = [
+        Share(max(0, sum(run.change.values())) / largest, sum(run.peak.values()) / largest) for run in shown
+    ]
+    earlier = (
+        [Line(f"The last {len(shown)} of {len(cells):,} cells.", "quiet")] if len(shown) < len(cells) else []
+    )
+    return [*earlier, Table((">Cell", ">Time", *titles, "`Code"), rows, shares)]

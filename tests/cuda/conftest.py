@@ -1,0 +1,60 @@
+import contextlib
+
+import pytest
+
+from support.kernel import Kernel
+
+HELPERS = """
+import ctypes, os
+sim = ctypes.CDLL(None)
+
+def gpu(index=0):
+    return nbmem.report().to_dict()['devices'][f'cuda:{index}']
+
+def parts(device):
+    return sum(device[name] for name in ('live', 'workspace', 'unattributed', 'cached', 'fragmented'))
+
+def emptied():
+    before = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    return before - torch.cuda.memory_reserved()
+"""
+
+
+def prepare(kernel):
+    kernel.start_over("cuda")
+    kernel.run(HELPERS)
+    return kernel
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(gpu_environment):
+    with Kernel(**gpu_environment) as kernel:
+        kernel.warm_up()
+        yield kernel
+
+
+@pytest.fixture
+def notebook(shared_kernel):
+    """On a GPU if there is one, and otherwise on cudasim."""
+    prepare(shared_kernel).run(
+        "torch.cuda.is_initialized() and torch._C._cuda_clearCublasWorkspaces(); emptied();"
+    )
+    return shared_kernel
+
+
+def starter(environment):
+    with contextlib.ExitStack() as kernels:
+        yield lambda **variables: prepare(kernels.enter_context(Kernel(**environment | variables)))
+
+
+@pytest.fixture
+def start(gpu_environment):
+    """Starts a kernel with more environment variables."""
+    yield from starter(gpu_environment)
+
+
+@pytest.fixture
+def simulate(simulated_environment):
+    """The same, always on cudasim: for conditions that cannot be ordered from a real driver."""
+    yield from starter(simulated_environment)

@@ -1,0 +1,97 @@
+"""What the driver and NVML can throw at nbmem. These conditions are modelled by cudasim."""
+
+import os
+import subprocess
+import sys
+
+from support.gpu import CUDASIM
+from support.kernel import MIB
+
+EVERYTHING = "%%memtrack\nnbmem.report(); nbmem.why(mib); nbmem.cleanup();"
+
+
+def test_the_simulator_itself(simulated_environment):
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", str(CUDASIM / "selftest.py")]
+    done = subprocess.run(command, env=os.environ | simulated_environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_no_context_is_opened_and_devices_are_matched_by_uuid(simulate):
+    kernel = simulate(
+        CUDASIM_DEVICES="3", CUDASIM_CAPACITY_MIB="1024,2048,4096", CUDASIM_FOREIGN_MIB="10,20,30"
+    )
+    contexts = "[sim.cudasim_has_context(index) for index in range(3)]"
+    kernel.run(EVERYTHING)
+    assert kernel.value(f"{contexts}, torch.cuda.is_initialized()") == [[0, 0, 0], False]
+    assert list(kernel.report()["devices"]) == ["cpu"]
+
+    # It is not too late to choose the GPUs, and the second of these is NVML's first.
+    kernel.run("os.environ['CUDA_VISIBLE_DEVICES'] = '2,0'; x = torch.empty(25 * 2**20, device='cuda:1')")
+    kernel.cells(EVERYTHING, "%memclean x", "%memundo")
+    assert kernel.value(contexts) == [1, 0, 0]
+    assert list(kernel.report()["devices"]) == ["cpu", "cuda:1"]
+    sizes = {name: nbytes / MIB for name, nbytes in kernel.value("gpu(1)").items() if nbytes}
+    assert sizes == {"limit": 1024, "used": 400, "live": 100, "context": 300, "other_processes": 10}
+
+
+def test_what_nvml_hides_is_unknown_with_a_reason(simulate):
+    kernel = simulate(CUDASIM_RESERVED_MIB="250")
+    kernel.run("x = mib(400); sim.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(64 * 2**20));")
+
+    def seen(**knobs):
+        knobs = {f"CUDASIM_{name}": str(value) for name, value in knobs.items()}
+        kernel.run(f"os.environ.update({knobs})")
+        report, text = kernel.report(), kernel.run("%memreport").text
+        kernel.run(f"for name in {list(knobs)}: del os.environ[name]")
+        device, reasons = report["devices"]["cuda:0"], report["unknown"].get("cuda:0", {})
+        assert device["live"] == 400 * MIB
+        assert reasons.keys() == {name for name, nbytes in device.items() if nbytes is None}
+        assert all(reason in text for reason in reasons.values())
+        return reasons.get("used") or [device[name] / MIB for name in ("used", "context", "other_processes")]
+
+    assert seen(FOREIGN_MIB=1000) == [764, 364, 1000]
+    assert seen(FOREIGN_MIB=1000, NVML_NO_MEMORY_INFO=1) == [764, 364, 1000]
+    assert seen(NVML_PROCESSES="hostpid") == [764, 364, 0]
+    assert seen(NVML_PROCESSES="hostpid", FOREIGN_MIB=100) == [764, 364, 100]
+    assert "container" in seen(NVML_PROCESSES="hostpid", FOREIGN_MIB=1000)
+    assert "hides" in seen(NVML_PROCESSES="nomemory")
+    assert "hides" in seen(NVML_PROCESSES="empty")
+    assert "refused" in seen(NVML_PROCESSES="unsupported")
+    assert "did not start" in seen(NVML_INIT_ERROR=9)
+    kernel.run("sys.modules['pynvml'] = None")
+    assert "nvidia-ml-py" in seen()
+
+
+def test_no_visible_gpu(simulate):
+    kernel = simulate(CUDA_VISIBLE_DEVICES="")
+    kernel.cells("assert not torch.cuda.is_available()", EVERYTHING)
+    assert list(kernel.report()["devices"]) == ["cpu"]
+
+
+def test_cuda_malloc_async(start):
+    kernel = start(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    texts = [outcome.text for outcome in kernel.cells("x = mib(40)", "%%memtrack\ny = mib(20)", "%memreport")]
+    assert (
+        "cuda:0 +20 MiB" in texts[1] and "keeps no snapshot" in texts[2] and "could not" not in "".join(texts)
+    )
+    device = kernel.value("gpu()")
+    assert (device["live"], device["cached"], device["fragmented"]) == (60 * MIB, None, None)
+    assert kernel.value("nbmem.cleanup('x').freed['cuda:0']") == 40 * MIB
+
+
+def test_after_a_device_side_assert(simulate):
+    kernel = simulate()
+    kernel.cells("x = mib(40); mib(100);", "sim.cudasim_set_fault(710);")
+    assert "could not" not in kernel.run("%%memtrack\npass").text
+    assert kernel.value("gpu()['live']") == 40 * MIB
+    assert "could not be emptied" in kernel.run("%memclean").text
+    assert "Nothing was removed" in kernel.run("%memclean x", raises=True).error
+
+
+def test_a_saved_copy_outlasts_running_out_of_memory(simulate):
+    kernel = simulate(CUDASIM_CAPACITY_MIB="500")
+    kernel.cells("x = [mib(60), mib(60)]", "%memclean x", "y = mib(100)")
+    error = kernel.run("%memundo", raises=True).error
+    assert "OutOfMemoryError" in error and "The saved copy is kept" in error
+    assert kernel.value("torch.cuda.memory_allocated()") == 100 * MIB
+    kernel.cells("del y", "%memundo", "assert len(x) == 2")

@@ -1,0 +1,117 @@
+"""Always-on tracking: which cell made a buffer, and each cell's change, peak and time."""
+
+import pytest
+
+from support.kernel import MIB, Kernel
+
+
+def made_in(notebook):
+    return {holder["name"]: holder["cell"] for holder in notebook.report()["holders"]}
+
+
+def test_each_buffer_knows_its_cell(notebook):
+    cells = notebook.cells(
+        "tensor = mib(2); model = nn.Linear(1024, 1024); box = []; holder = {}",
+        "array = np.ones(2**20)",
+        "def fill():\n    global made\n    made = mib(2)\n    box.append(mib(2))",
+        "fill()",
+        "%%time\nholder['x'] = mib(2)",
+        "alias, view = tensor, array[1:]",
+        "mib(2)",
+        "import colorsys; colorsys.spare = mib(32)",
+        "pass",
+    )
+    first = cells[0].count
+    expected = {"tensor": 0, "model": 0, "alias": 0, "array": 1, "view": 1, "made": 3, "box": 3, "holder": 4}
+    expected |= {f"Out[{first + 6}]": 6, "colorsys.spare": 7}
+    found = made_in(notebook)
+    notebook.run("del colorsys.spare")
+    assert {name: found[name] - first for name in expected} == expected
+
+
+@pytest.mark.parametrize("make", ["mib(8)", "np.ones(2**20)"])
+def test_a_new_buffer_at_an_old_address_is_new(notebook, make):
+    *_, renamed = notebook.cells(f"a = {make}", "del a", f"b = {make}")
+    assert made_in(notebook)["b"] == renamed.count
+    again = notebook.run(f"del b\nb = {make}")
+    assert made_in(notebook)["b"] == again.count
+    notebook.cells("c = b", "del b")
+    assert made_in(notebook)["c"] == again.count
+
+
+def test_too_much_to_walk_gives_a_range_and_never_a_wrong_cell(notebook):
+    start, end = notebook.cells("many = [torch.ones(8) for _ in range(20_000)]", "pass")
+    (row,) = notebook.value(
+        "[(h.cell, h.retained, h._made_in) for h in nbmem.report().holders if h.name == 'many']"
+    )
+    first, _, last = row[2].partition("-")
+    assert row[0] in (None, start.count) and row[1] == 20_000 * 32
+    assert int(first) <= start.count <= int(last or first) <= end.count + 1
+
+
+def test_change_peak_and_time(notebook):
+    outcomes = notebook.cells(
+        "import time; kept = mib(64); mib(512); time.sleep(0.2)",
+        "temporary = mib(128); time.sleep(0.5); del temporary",
+        "%%capture\nx = 1",
+        "del kept",
+    )
+    records = notebook.value("nbmem.cells().to_dict()['cells']")[-4:]
+    assert [record["cell"] for record in records] == [outcome.count for outcome in outcomes]
+    assert [record["change"]["cpu"] / MIB for record in records] == pytest.approx([64, 0, 0, -64], abs=8)
+    assert [record["peak"]["cpu"] / MIB for record in records[:2]] == pytest.approx([576, 128], abs=8)
+    assert [record["peak_at_least"] for record in records[:2]] == [[], ["cpu"]]
+    assert records[1]["seconds"] >= 0.5
+    assert "del kept" in notebook.run("nbmem.cells()").result
+
+
+def test_tracking_keeps_nothing_alive(notebook):
+    notebook.cells(
+        "%memtrack on",
+        "%%memtrack\nmodel, array = nn.Linear(1024, 1024), np.ones(2**20)\n"
+        "out = model(mib(4).view(-1, 1024))",
+        "watches = [*map(weakref.ref, (model, model.weight.untyped_storage(), array, out.untyped_storage()))]",
+        "%memreport\n%memwhy model\n%memclean model --dry-run",
+    )
+    notebook.run("%memclean modle", raises=True)
+    notebook.run(
+        "gc.disable(); del model, array, out; alive = [w() is not None for w in watches]; gc.enable()"
+    )
+    assert notebook.value("alive") == [False] * 4
+
+
+def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook):
+    first, *later = notebook.cells(
+        "from nbmem.tracking.diary import Diary; real, Diary.update = Diary.update, lambda *_: 1 / 0",
+        "1 + 1",
+        "Diary.update = real",
+    )
+    assert "nbmem could not record this cell (ZeroDivisionError" in first.text
+    assert [outcome.text for outcome in later] == ["2\n", ""]
+
+
+HOOKS = """[
+    {name: len(hooks) for name, hooks in get_ipython().events.callbacks.items()},
+    len(get_ipython().ast_transformers), len(get_ipython().input_transformers_cleanup),
+    sum('nbmem' in type(each).__module__ for each in get_ipython().configurables),
+    sorted(get_ipython().magics_manager.magics['line']),
+    sorted(get_ipython().magics_manager.magics['cell']),
+    sum(thread.name.startswith('nbmem') for thread in __import__('threading').enumerate()),
+]"""
+
+
+def test_loading_is_silent_and_light_and_unloading_leaves_nothing():
+    with Kernel() as kernel:
+        before = kernel.value(HOOKS)
+        assert kernel.run("%load_ext nbmem").text == ""
+        loaded = kernel.value(HOOKS)
+        assert "No leaks found" in kernel.run("%memreport\n%memclean").text
+        assert kernel.value("sorted({'torch', 'matplotlib', 'numpy'} & set(__import__('sys').modules))") == []
+        kernel.cells("%reload_ext nbmem", "%load_ext nbmem")
+        assert kernel.value(HOOKS) == loaded != before
+        kernel.run("%unload_ext nbmem")
+        assert kernel.value(HOOKS) == before
+
+        kernel.run("import numpy as np; old = np.ones(2**20)")
+        loading = kernel.run("%load_ext nbmem\nnew = np.ones(2**20)")
+        assert made_in(kernel) == {"old": None, "new": loading.count}

@@ -1,0 +1,82 @@
+"""The tour, the installed package, and the docs against the code."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import nbmem
+from nbmem.ipython.magics import FLAGS
+from nbmem.settings import Nbmem
+from support.kernel import Kernel
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_tour(tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks" / "tour.ipynb", 4)
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "IPYTHONDIR": str(tmp_path)}
+    NotebookClient(notebook, timeout=300).execute(cwd=tmp_path, env=environment)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    text = "\n".join(output.get("data", {}).get("text/plain", "") for output in outputs)
+    for expected in (
+        "new in `optimizer`",
+        "12 autograd graphs",
+        "You deleted `model`",
+        "Freed",
+        "Brought back",
+    ):
+        assert expected in text
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, source):
+    pytest.importorskip("hatchling")
+
+    def pip(command, *arguments):
+        options = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
+        subprocess.run([sys.executable, "-m", "pip", command, *options, *map(str, arguments)], check=True)
+
+    if source == "wheel":
+        pip("wheel", "--wheel-dir", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    pip("install", "--target", tmp_path / "site", package)
+    assert (tmp_path / "site" / "nbmem" / "py.typed").exists()
+    with Kernel(PYTHONPATH=str(tmp_path / "site")) as kernel:
+        kernel.cells("%load_ext nbmem", "import nbmem, torch; model = torch.nn.Linear(1, 1024)")
+        assert Path(kernel.value("nbmem.__file__")).is_relative_to(tmp_path)
+        code = "%%memtrack\nlosses = [model(torch.ones(1024, 1)).exp().sum() for _ in range(3)]"
+        assert "`losses` holds 12 B of values, but also 3 autograd graphs" in kernel.run(code).text
+
+
+def test_the_reference_is_complete():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    flags = [flag for each in FLAGS.values() for flag in each]
+    for name in (*nbmem.__all__, *FLAGS, *flags, *Nbmem.class_trait_names(config=True)):
+        assert name in reference
+    assert set(re.findall(r"--[a-z][a-z-]+", reference)) == set(flags)
+
+
+def test_every_kind_of_finding_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "nbmem" / "findings").glob("*.py"))
+    lines = re.findall(r"\bkind ?= ?(\".*)", source)
+    kinds = {kind for line in lines for kind in re.findall(r'"([a-z-]+)"', line)}
+    assert kinds == set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs" / "findings.md").read_text(), re.M)) - {
+        "leak",
+        "suspect",
+        "cache",
+    }
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = re.search(r"^.*bin/pytest.*$", (ROOT / "README.md").read_text(), re.M)[0]
+    assert command in (ROOT / ".ci" / "run").read_text()

@@ -1,0 +1,129 @@
+"""RAM meters, and their limits from fixture files. No cgroup is created or changed."""
+
+import builtins
+import multiprocessing
+
+import psutil
+import pytest
+
+from nbmem.meters import cgroup, host, malloc
+from support import needs_glibc, needs_linux
+from support.kernel import MIB
+
+V2 = "30 23 0:26 {root} /sys/fs/cgroup rw,nosuid - cgroup2 cgroup2 rw\n"
+V1 = (
+    "33 25 0:28 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
+    "34 25 0:29 {root} /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n"
+)
+UNLIMITED = "9223372036854771712"
+
+
+@pytest.mark.parametrize(
+    ("groups", "mounts", "files", "expected"),
+    [
+        ("0::/", V2.format(root="/"), {"memory.max": "1000\n"}, 1000),
+        ("0::/", V2.format(root="/"), {"memory.max": "max\n"}, None),
+        ("0::/job/step", V2.format(root="/"), {"job/memory.max": "700", "job/step/memory.max": "max"}, 700),
+        ("0::/job/step", V2.format(root="/"), {"job/memory.max": "700", "job/step/memory.max": "600"}, 600),
+        ("0::/job", V2.format(root="/"), {"other/memory.max": "5"}, None),
+        ("0::/pods/a b", V2.format(root=r"/pods/a\040b"), {"memory.max": "800"}, 800),
+        (
+            "4:memory:/docker/abc\n1:cpu:/",
+            V1.format(root="/docker/abc"),
+            {"memory/memory.limit_in_bytes": "900"},
+            900,
+        ),
+        ("4:memory:/", V1.format(root="/"), {"memory/memory.limit_in_bytes": UNLIMITED}, None),
+        (
+            "4:memory:/slurm/job\n0::/",
+            V1.format(root="/") + V2.format(root="/"),
+            {"memory/memory.limit_in_bytes": UNLIMITED, "memory/slurm/job/memory.limit_in_bytes": "400"},
+            400,
+        ),
+        ("nonsense", "more nonsense", {}, None),
+    ],
+)
+def test_cgroup_limit(tmp_path, groups, mounts, files, expected):
+    contents = {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts}
+    for name, text in (contents | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup.limit(tmp_path) == expected
+
+
+def test_no_proc_means_no_cgroup(tmp_path):
+    assert cgroup.limit(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("104857600", 100 * MIB),
+        ("100M", 100 * MIB),
+        ("0.125 GiB", 128 * MIB),
+        ("", None),
+        ("0", None),
+        ("lots", None),
+        ("9000T", None),
+    ],
+)
+def test_mem_limit(monkeypatch, value, expected):
+    monkeypatch.setenv("MEM_LIMIT", value)
+    assert host.limit() == (expected or min(filter(None, [psutil.virtual_memory().total, cgroup.limit()])))
+
+
+def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, monkeypatch):
+    real_open = builtins.open
+
+    def open_without_proc(path, *args, **kwargs):
+        if str(path).endswith(("/self/maps", "/self/mem", "/pagemap", "smaps_rollup")):
+            raise FileNotFoundError(path)
+        return real_open(path, *args, **kwargs)
+
+    monkeypatch.setattr(builtins, "open", open_without_proc)
+    monkeypatch.setattr(malloc, "_libc", lambda: None)
+    script.run("x = mib(4); y = torch.from_numpy(np.ones(2**19))")
+    cpu = script.value("nbmem.report()").devices["cpu"]
+    assert cpu.cached is None and "glibc" in cpu.unknown["cached"]
+    assert cpu.live >= 8 * MIB and cpu.live + cpu.unattributed == cpu.used
+    assert script.value("nbmem.cleanup('x')").freed["cpu"] == 4 * MIB
+
+
+def _hold(nbytes, ready, done):
+    own = b"x" * nbytes
+    ready.wait()
+    done.wait()
+    return own
+
+
+@needs_linux
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_count_their_own_pages_and_not_the_shared_ones():
+    context = multiprocessing.get_context("fork")
+    shared = b"s" * (200 * MIB)
+    ready, done = context.Barrier(3), context.Event()
+    before = host.workers()
+    children = [context.Process(target=_hold, args=(50 * MIB, ready, done)) for _ in range(2)]
+    for child in children:
+        child.start()
+    try:
+        ready.wait()
+        added = host.workers() - before
+    finally:
+        done.set()
+        for child in children:
+            child.join()
+    assert 95 * MIB < added < 100 * MIB + len(shared) / 4
+
+
+@needs_glibc
+def test_malloc_cache_predicts_the_trim_and_then_falls(notebook):
+    notebook.cells("small = [torch.ones(2**13) for _ in range(8000)]", "kept = small[::100]; del small")
+    cached = notebook.report()["devices"]["cpu"]["cached"]
+    resident = "__import__('psutil').Process().memory_info().rss"
+    before = notebook.value(resident)
+    notebook.run("%memclean")
+    returned = before - notebook.value(resident)
+    assert returned > 200 * MIB
+    assert cached == pytest.approx(returned, rel=0.15)
+    assert notebook.report()["devices"]["cpu"]["cached"] < cached / 8
