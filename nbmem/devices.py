@@ -19,7 +19,7 @@ def read_devices(buffers: Iterable[Buffer], allocators: dict[str, Allocator]) ->
     for index, counters in cuda.counters().items():
         found.append(_gpu(index, on[f"cuda:{index}"], counters, allocators.get(f"cuda:{index}")))
     for name in sorted(on.keys() - {device.name for device in found}):
-        reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the tensors on this kind of device")
+        reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the tensors on this device")
         found.append(Device(name, live=sum(buffer.nbytes for buffer in on[name]), unknown=ByName(reasons)))
     return ByName({device.name: device for device in found})
 
@@ -59,7 +59,7 @@ def _gpu(index: int, buffers: list[Buffer], counters: cuda.Counters, allocator: 
     else:
         live = min(counters.allocated, sum(buffer.nbytes for buffer in buffers))
         parts = {"live": live, "unattributed": counters.allocated - live}
-        reason = "this allocator backend (cudaMallocAsync or a plug-in) keeps no snapshot"
+        reason = "the cudaMallocAsync backend keeps no snapshot"
         unknown.update(dict.fromkeys(("cached", "fragmented", "workspace"), reason))
     return Device(
         f"cuda:{index}",

@@ -98,7 +98,6 @@ class Departure(NamedTuple):
     value: Value
     deleted: bool  # or else rebound
     cell: int | None
-    tick: int
     heirs: frozenset[str]  # names that took the buffers over in that cell, or used them afterwards in it
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nbmem import wording
@@ -20,6 +20,7 @@ _MOST_PATHS = 200
 @dataclass
 class _Tally:
     retained: int = 0
+    mapped: int = 0
     at_least: bool = False
     roles: Counter[str] = field(default_factory=Counter)
     dates: Counter[Span] = field(default_factory=Counter)
@@ -39,37 +40,56 @@ def made_in(dates: Iterable[Span]) -> str:
     return str(min(cells)) if len(cells) == 1 else f"{min(cells)}-{max(cells)}"
 
 
-def list_holders(
-    inventory: Inventory, threshold: int, sizes: Mapping[int, int] | None = None
-) -> list[Holder]:
-    """One row for each owner and device, largest first. `sizes` limits it to some bytes of some buffers."""
-    heap, births = inventory.heap, inventory.snapshot.births
-    native = heap.mask_of(Kind.NATIVE)
-    shares: dict[tuple[int, str], _Tally] = defaultdict(_Tally)
-    for node, buffer in heap.buffers.items():
-        if nbytes := buffer.nbytes if sizes is None else sizes.get(node, 0):
-            share = shares[heap.masks[node], buffer.device]
-            share.retained += nbytes * buffer.certain
-            share.at_least |= not buffer.certain
-            share.roles[inventory.roles[node]] += nbytes
-            share.dates[births[node].first, births[node].last] += nbytes
+def list_holders(inventory: Inventory, threshold: int) -> list[Holder]:
+    """One row for each owner and device, largest first."""
+    heap = inventory.heap
+    sizes = {node: buffer.nbytes for node, buffer in heap.buffers.items()}
+    rows = _rows(inventory, threshold, sizes, lambda mask: list(heap.owners_in(mask)) or [GARBAGE])
+    return sorted(rows, key=lambda row: (-row.retained, -row.reachable, row.name))
 
+
+def survivors(inventory: Inventory, threshold: int, new_bytes: Mapping[int, int]) -> list[Holder]:
+    """The holders of new memory. What several share is listed once, under the most natural of them."""
+    heap, paths = inventory.heap, inventory.snapshot.paths
+
+    def most_natural(mask: int) -> list[Owner]:
+        largest = max(heap.buffers_by_mask[mask], key=lambda node: new_bytes.get(node, 0))
+        return [paths.route(largest).root.owner]
+
+    return sorted(_rows(inventory, threshold, new_bytes, most_natural), key=lambda row: -row.reachable)
+
+
+def _rows(
+    inventory: Inventory, threshold: int, sizes: Mapping[int, int], listed_under: Callable[[int], list[Owner]]
+) -> list[Holder]:
+    heap, births = inventory.heap, inventory.snapshot.births
+    shares: dict[tuple[int, str], _Tally] = defaultdict(_Tally)
+    for node, nbytes in sizes.items():
+        buffer = heap.buffers[node]
+        share = shares[heap.masks[node], buffer.device]
+        share.retained += nbytes * buffer.certain
+        share.mapped += buffer.mapped
+        share.at_least |= bool(nbytes and not buffer.certain)
+        share.roles[inventory.roles[node]] += nbytes
+        share.dates[births[node].first, births[node].last] += nbytes + buffer.mapped
+
+    native = heap.mask_of(Kind.NATIVE)
     tallies: dict[tuple[Owner, str], _Tally] = defaultdict(_Tally)
     for (mask, device), share in shares.items():
-        owners = list(heap.owners_in(mask)) or [GARBAGE]
-        for owner in owners:
+        is_shared = mask.bit_count() > 1
+        for owner in listed_under(mask):
             tally = tallies[owner, device]
-            tally.retained += share.retained if len(owners) == 1 else 0
-            tally.at_least |= share.at_least or bool(mask & native and len(owners) > 1)
+            tally.retained += 0 if is_shared else share.retained
+            tally.mapped += share.mapped
+            tally.at_least |= share.at_least or bool(is_shared and mask & native)
             tally.roles += share.roles
             tally.dates += share.dates
-            tally.partners[mask] += share.roles.total() if len(owners) > 1 else 0
-    rows = [
+            tally.partners[mask] += share.roles.total() if is_shared else 0
+    return [
         _row(inventory, owner, device, tally)
         for (owner, device), tally in tallies.items()
         if owner.kind not in _NOT_THE_USERS or tally.roles.total() >= threshold
     ]
-    return sorted(rows, key=lambda row: (-row.retained, -row.reachable, row.name))
 
 
 def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Holder:
@@ -78,40 +98,26 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
     roles = [(role, nbytes) for role, nbytes in tally.roles.most_common() if nbytes * 50 >= reachable]
     if len(roles) > 1:
         what += ": " + ", ".join(f"{wording.size(nbytes)} {role}" for role, nbytes in roles)
-    elif roles[0][0] not in ("tensors", "arrays"):
+    elif roles and roles[0][0] not in ("tensors", "arrays"):
         what += f": {roles[0][0]}"
     mask, shared = tally.partners.most_common(1)[0]
     partners = (
-        [other.name for other in heap.owners_in(mask) if other != owner] if shared * 50 >= reachable else []
+        [other.name for other in heap.owners_in(mask) if other != owner] if shared * 50 > reachable else []
     )
     dates = [span for span, nbytes in tally.dates.items() if nbytes * 1000 >= reachable] or list(tally.dates)
     return Holder(
-        owner.name,
-        device,
-        tally.retained,
-        reachable,
-        main_cell(tally.dates),
-        what,
-        tally.at_least,
-        made_in(dates),
-        tuple(partners[:8]),
+        name=owner.name,
+        device=device,
+        retained=tally.retained,
+        reachable=reachable,
+        cell=main_cell(tally.dates),
+        description=what
+        + (f" ({wording.size(tally.mapped)} more is mapped from files)" if tally.mapped else ""),
+        at_least=tally.at_least,
+        _made_in=made_in(dates),
+        _shared_with=tuple(partners[:8]),
+        _mapped=tally.mapped,
     )
-
-
-def survivors(inventory: Inventory, threshold: int, new_bytes: Mapping[int, int]) -> list[Holder]:
-    """The holders of new memory. Of those who share some, only the most natural one is listed."""
-    heap, paths = inventory.heap, inventory.snapshot.paths
-    natural = set()
-    for nodes in heap.buffers_by_mask.values():
-        largest = max(nodes, key=lambda node: new_bytes.get(node, 0))
-        if largest in new_bytes:
-            natural.add((paths.route(largest).root.owner.name, heap.buffers[largest].device))
-    rows = [
-        row
-        for row in list_holders(inventory, threshold, new_bytes)
-        if row.retained or (row.name, row.device) in natural
-    ]
-    return sorted(rows, key=lambda row: -row.reachable)
 
 
 def explain(

@@ -108,6 +108,7 @@ class Holder(Record):
     description: str = ""
     at_least: bool = False
     _made_in: str = field(default="", metadata=_DISPLAY_ONLY)
+    _mapped: int = field(default=0, metadata=_DISPLAY_ONLY)
     _shared_with: tuple[str, ...] = field(default=(), metadata=_DISPLAY_ONLY)
 
 

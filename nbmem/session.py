@@ -136,9 +136,10 @@ class Session:
                 node: buffer.nbytes - baseline.sizes.get(births[node].serial, 0)
                 for node, buffer in survey.heap.buffers.items()
             }
-            survivors = holders.survivors(
-                survey.evidence, threshold, {node: n for node, n in growth.items() if n > 0}
-            )
+            new_bytes = {
+                node: n for node, n in growth.items() if n > 0 or births[node].serial not in baseline.sizes
+            }
+            survivors = holders.survivors(survey.evidence, threshold, new_bytes)
             new = [
                 finding
                 for finding in survey.report().findings

@@ -35,7 +35,9 @@ def drop_root(root: Root) -> Change:
     if kind is Kind.TRACEBACK:
         # IPython and pdb ask whether `sys.last_traceback` exists, and expect their own attributes to.
         is_sys = slot.container is vars(sys)
-        return Change(cut, functools.partial(_remove if is_sys else _blank, slot), rescues_models=True)
+        return Change(
+            cut, _forget_last_error if is_sys else functools.partial(_blank, slot), rescues_models=True
+        )
     if kind is Kind.HISTORY and (slot.key in UNDERSCORES or slot.key == "result"):
         # IPython stops updating `_` unless its three copies of it stay the same object.
         only_here = [Restore("output", slot.read())] if root.path == root.owner.name else []
@@ -44,6 +46,11 @@ def drop_root(root: Root) -> Change:
     return Change(
         cut, functools.partial(_remove, slot), [IntoSlot(root.path, slot.read(), slot, True, quiet)]
     )
+
+
+def _forget_last_error() -> None:
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
 
 
 def _remove(slot: Slot) -> None:

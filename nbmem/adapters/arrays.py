@@ -11,6 +11,7 @@ from nbmem.heap import inert
 from nbmem.heap.terms import Extent, Reader
 
 _ATOMS = frozenset(map(id, (str, int, float, bool, bytes, type(None))))
+_SAMPLE = 10_000
 
 
 def array_type() -> Any:
@@ -45,9 +46,11 @@ def elements(array: Any) -> list[tuple[str, Any]]:
     """(step in a path, object) for what an object array shows, numbers and text aside."""
     if field(array, "dtype").kind != "O":
         return []
-    items = plain(array).ravel().tolist()
-    if _ATOMS.issuperset(map(id, map(type, items))):
+    # A column of text is judged by a sample. An object that is missed is later found as a stray.
+    sample = plain(array).flat[:: 1 + field(array, "size") // _SAMPLE].tolist()
+    if _ATOMS.issuperset(map(id, map(type, sample))):
         return []
+    items = plain(array).ravel().tolist()
     step = "[{}]" if field(array, "ndim") == 1 else ".flat[{}]"
     return [(step.format(at), item) for at, item in enumerate(items) if id(type(item)) not in _ATOMS]
 

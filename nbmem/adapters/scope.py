@@ -83,7 +83,11 @@ class Scope:
         own_name = self.namespace.get("__name__")
         user_modules = {"__main__", own_name if type(own_name) is str else ""} - {""}
         return Walk(
-            lambda cls: tensors.reader_for(cls) or arrays.reader_for(cls), stops, user_modules, budget
+            lambda cls: tensors.reader_for(cls) or arrays.reader_for(cls),
+            stops,
+            user_modules,
+            budget,
+            tensors.protect_deep_graphs,
         )
 
     def names(self) -> list[str]:

@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from nbmem.adapters import deep_graphs
 from nbmem.heap import inert
 from nbmem.heap.terms import Extent, Reader
+from nbmem.heap.walk import Walk
 from nbmem.meters import malloc
 
 SAVED = "_raw_saved_"
@@ -192,7 +194,18 @@ class NodeReader(Reader):
     def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
         # No count of a node's C++ holders is exposed, so take those that were seen.
         shared = self._is_custom or calibration().node
-        return hidden_edges_in - int(bool(shared and hidden_edges_in))
+        return hidden_edges_in - int(bool(shared and hidden_edges_in)) - deep_graphs.references_to(obj)
+
+
+def protect_deep_graphs(walk: Walk, first: int) -> None:
+    nodes = {node for node, reader in walk.readers.items() if node >= first and type(reader) is NodeReader}
+    if len(nodes) >= deep_graphs.STRETCH and calibration().node:
+        unfinished = {node for node in nodes if node in walk.skipped or node >= len(walk.kids)}
+        inputs = {
+            node: [] if node in unfinished else [kid for kid in walk.kids[node] if kid in nodes]
+            for node in nodes
+        }
+        deep_graphs.protect(walk.objects, inputs, unfinished)
 
 
 def reader_for(cls: type) -> Reader | None:

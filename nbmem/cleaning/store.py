@@ -20,6 +20,7 @@ from nbmem.cleaning import folder
 from nbmem.cleaning.apply import uninterrupted
 from nbmem.cleaning.plan import Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
+from nbmem.cleaning.streams import Progress
 from nbmem.errors import NbmemError
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Kind, Owner
@@ -46,19 +47,23 @@ class Saved:
                 os.unlink(file.name)
 
 
-class ProgressBar:
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done, self._shown = label, total, 0, -1
+@contextlib.contextmanager
+def _progress_bar(label: str, total: int) -> Iterator[Progress]:
+    done, shown = 0, -1
 
-    def advance(self, nbytes: int) -> None:
-        self._done += nbytes
-        filled = min(20, 20 * self._done // max(1, self._total))
-        if self._total >= _LONG_ENOUGH_FOR_A_BAR and filled > self._shown:
-            self._shown = filled
-            print(f"\r{self._label} {wording.size(self._total)} [{'#' * filled:<20}]", end="", flush=True)
+    def advance(nbytes: int) -> None:
+        nonlocal done, shown
+        done += nbytes
+        filled = min(20, 20 * done // max(1, total))
+        if total >= _LONG_ENOUGH_FOR_A_BAR and filled > shown:
+            shown = filled
+            print(f"\r{label} {wording.size(total)} [{'#' * filled:<20}]", end="", flush=True)
 
-    def close(self) -> None:
-        if self._shown >= 0:
+    try:
+        yield advance
+        advance(total)
+    finally:
+        if shown >= 0:
             print(flush=True)
 
 
@@ -115,8 +120,8 @@ class UndoStore:
             )
         for suffix in (".objects", ".data"):
             saved.files.append(tempfile.NamedTemporaryFile(dir=place, suffix=suffix, delete=False))  # noqa: SIM115
-        with contextlib.closing(ProgressBar("Saving for undo", expected)) as bar:
-            saver = Saver(saved.files[0], saved.files[1], inventory, plan.doomed, bar.advance)
+        with _progress_bar("Saving for undo", expected) as advance:
+            saver = Saver(saved.files[0], saved.files[1], inventory, plan.doomed, advance)
             saver.dump(plan.restores)
         for file in saved.files:
             file.flush()
@@ -141,11 +146,11 @@ class UndoStore:
         saved.files[0].seek(0)
         try:
             with (
-                contextlib.closing(ProgressBar("Restoring", saved.nbytes)) as bar,
+                _progress_bar("Restoring", saved.nbytes) as advance,
                 tensors.quietly(),
                 tensors.plainly(),
             ):
-                return Loader(saved.files[0], saved.files[1], saved.kept, bar.advance).load()
+                return Loader(saved.files[0], saved.files[1], saved.kept, advance).load()
         except Exception as error:
             is_memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
             remedy = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from nbmem import wording
 from nbmem.findings import (
     gradients,
     graphs,
@@ -17,8 +18,9 @@ from nbmem.findings import (
     slices,
     superseded,
 )
-from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of
+from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding
 from nbmem.findings.remedies import with_disposables
+from nbmem.heap.terms import Kind
 from nbmem.holders import main_cell
 from nbmem.records import Action, Finding
 
@@ -55,9 +57,19 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
                 continue
             if diagnosis.changes or diagnosis.safe:
                 diagnosis.changes += with_disposables(evidence, diagnosis.buffers, DISPOSABLE)
+                _mention_disposables(evidence, diagnosis, diagnosis.buffers)
             evidence.claimed |= diagnosis.buffers
             found.append(diagnosis)
     return found
+
+
+def _mention_disposables(evidence: Evidence, diagnosis: Diagnosis, buffers: set[int]) -> None:
+    """Say so when output history or a traceback holds the memory jointly with a name."""
+    others = [o.name for o in evidence.heap.owners_of(buffers) if o.kind in (Kind.HISTORY, Kind.TRACEBACK)]
+    if others and (evidence.users_of(buffers) or not diagnosis.safe):
+        diagnosis.summary += f" {holding(others)} it too."
+        diagnosis.advice += f" Then `%memclean` drops {wording.code(others)}."
+        diagnosis.action += f", and drop {wording.listing(others, 3)}"
 
 
 def _sizes(evidence: Evidence, diagnosis: Diagnosis) -> dict[str, int]:

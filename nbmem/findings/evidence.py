@@ -71,13 +71,11 @@ class Evidence(Inventory):
         """For how many cells none of the names that lead to `nodes` has been used."""
         return min((self.history.idle(owner.name) for owner in self.users_of(nodes)), default=0)
 
-    def used_after(self, holders: Iterable[str], departure: Departure) -> bool:
+    def used_after(self, holders: list[str], departure: Departure) -> bool:
         """Whether one of these names took the memory over, or has been used since: then it is wanted."""
         usages = self.history.names
-        return any(
-            name in departure.heirs or (name in usages and usages[name].used > departure.tick)
-            for name in holders
-        )
+        last_uses = (usages[name].used_in or 0 for name in holders if name in usages)
+        return not departure.heirs.isdisjoint(holders) or max(last_uses, default=0) > (departure.cell or 0)
 
     def doomed(self, cut: Cut) -> set[int]:
         """What dies with `cut`, if output history and tracebacks let go as well."""

@@ -36,6 +36,8 @@ def slices(evidence: Evidence) -> Iterator[Diagnosis]:
                 )
     for copies_made in by_holders.values():
         views = sorted(copies_made)
+        if not evidence.matters(heap.below(*views)):
+            continue
         holders = names(evidence.users_of(views))
         buffers = evidence.freed(cut_of(copies_made.values()))
         method = "clone" if views[0] in evidence.tensors else "copy"

@@ -79,6 +79,12 @@ class Cut:
         )
 
 
+class Unwalked:
+    """A base for nbmem's own objects that hold the user's, and that walks must not enter."""
+
+    __slots__ = ()
+
+
 class Reader:
     """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
 

@@ -12,14 +12,15 @@ from typing import Any
 
 from nbmem.heap import inert
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Extent, Owner, Reader, Root
+from nbmem.heap.terms import Extent, Owner, Reader, Root, Unwalked
 
 _LEAF, _PLAIN, _CLASS = Reader(), Reader(), Reader()
 _CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
 _CHUNK = 1024
+_C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
 
 
-class Walk:
+class Walk(Unwalked):
     """A growing graph. Nodes are numbered in the order found, and `objects` holds each exactly once."""
 
     def __init__(
@@ -27,7 +28,8 @@ class Walk:
         reader_for: Callable[[type], Reader | None],
         boundaries: set[int],
         user_modules: Collection[str],
-        budget: float = float("inf"),
+        budget: float,
+        after_drain: Callable[[Walk, int], None],
     ) -> None:
         self.objects: list[Any] = []
         self.index: dict[int, int] = {}
@@ -38,8 +40,10 @@ class Walk:
         self.hidden_edges: set[tuple[int, int]] = set()  # those that the collector cannot see
         self.boundaries = boundaries
         self.user_modules = user_modules
-        self.budget = budget  # references that may still be looked at; below zero the walk is partial
+        self.budget = budget  # how many more references may be looked at
+        self.skipped: set[int] = set()  # nodes that the budget did not cover
         self._reader_for = reader_for
+        self._after_drain = after_drain  # gets the first new node, and runs even after an interrupt
         self._kinds: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
         self._edges_in: Counter[int] = Counter()
         self._hidden_in: Counter[int] = Counter()
@@ -82,21 +86,33 @@ class Walk:
 
     def drain(self) -> None:
         objects, kids, add, first = self.objects, self.kids, self.add, len(self.kids)
-        while len(kids) < len(objects):
-            node = len(kids)
-            if self.budget < 0 or id(objects[node]) in self.boundaries:
-                kids.append([])
-                continue
-            referents = get_referents(objects[node])
-            if type(objects[node]) is list or type(objects[node]) is tuple:
+        try:
+            while len(kids) < len(objects):
+                node = len(kids)
+                referents = self._referents(node)
+                kids.append([kid for kid in map(add, referents) if kid is not None])
+                if node in self.readers and node not in self.skipped:
+                    self._read(node)
+        finally:
+            self._after_drain(self, first)
+        self._edges_in.update(chain.from_iterable(kids[first:]))
+
+    def _referents(self, node: int) -> list[Any]:
+        obj = self.objects[node]
+        if id(obj) in self.boundaries:
+            return []
+        # One huge container is skipped whole, which leaves the budget for everything else.
+        if self.budget > 0 and (id(type(obj)) not in _CONTAINER_TYPES or len(obj) < _C_SPEEDUP * self.budget):
+            referents = get_referents(obj)
+            if type(obj) is list or type(obj) is tuple:
                 referents.reverse()  # into their own order, so that paths show the first item
             if len(referents) > _CHUNK // 8:
                 referents = self._without_barren(referents)
-            self.budget -= len(referents)
-            kids.append([] if self.budget < 0 else [kid for kid in map(add, referents) if kid is not None])
-            if node in self.readers:
-                self._read(node)
-        self._edges_in.update(chain.from_iterable(kids[first:]))
+            if len(referents) <= self.budget:
+                self.budget -= len(referents)
+                return referents
+        self.skipped.add(node)
+        return []
 
     def _read(self, node: int) -> None:
         reader, obj, kids = self.readers[node], self.objects[node], self.kids[node]
@@ -117,7 +133,7 @@ class Walk:
     def _classify(self, cls: type) -> Reader:
         if issubclass(cls, type):
             kind = _CLASS
-        elif issubclass(cls, (types.ModuleType, Walk)):
+        elif issubclass(cls, (types.ModuleType, Unwalked)):
             kind = _LEAF
         else:
             kind = self._reader_for(cls) or (
@@ -128,16 +144,16 @@ class Walk:
 
     def _without_barren(self, referents: list[Any]) -> list[Any]:
         """Skip stretches of plain data, such as a list of a million token lists, at the speed of C."""
-        kept = []
+        kept, floor = [], self.budget / 2 if self.budget < float("inf") else 0
         for start in range(0, len(referents), _CHUNK):
             chunk = referents[start : start + _CHUNK]
-            if self.budget < 0 or not self._is_barren(chunk):
+            if self.budget < floor or not self._is_barren(chunk):
                 kept += chunk
         return kept
 
     def _is_barren(self, level: list[Any]) -> bool:
         for _ in range(6):
-            self.budget -= len(level) / 8
+            self.budget -= len(level) / _C_SPEEDUP
             classes = list(map(type, level))
             holding = {
                 key

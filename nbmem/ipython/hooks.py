@@ -181,7 +181,7 @@ class CellHooks:
         dropped = (
             d.value.serials
             for d in history.departures
-            if d.tick == history.tick and d.cell == self._session.cell and (d.deleted or d.value.role)
+            if d.cell == self._session.cell and (d.deleted or d.value.role)
         )
         if any(
             not serials.isdisjoint(saved.serials)

@@ -31,7 +31,10 @@ def counters() -> dict[int, Counters]:
     found = {}
     for index in range(torch.cuda.device_count() if torch else 0):
         if torch._C._cuda_hasPrimaryContext(index):
-            stats = torch.cuda.memory_stats_as_nested_dict(index)
+            try:
+                stats = torch.cuda.memory_stats_as_nested_dict(index)
+            except RuntimeError:  # a plug-in allocator, such as RMM, keeps no statistics
+                continue
             allocated = stats["allocated_bytes"]["all"]
             found[index] = Counters(
                 allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["current"]

@@ -24,7 +24,7 @@ def by_device(sizes: Mapping[str, int]) -> str:
     parts = [
         f"{size(sizes[name])} {'of' if name == 'cpu' else 'on'} {device_name(name)}"
         for name in gpus_first(sizes)
-        if sizes[name]
+        if sizes[name] * 1000 > sum(sizes.values())
     ]
     return wording.listing(parts) or "nothing"
 
@@ -36,7 +36,7 @@ def total(findings: Sequence[Finding], verdict: str, device: str | None = None) 
 def first_few(rows: Sequence[Holder]) -> list[Holder]:
     """Rows under a thousandth of the largest are noise."""
     largest = max((row.reachable for row in rows), default=0)
-    return [row for row in rows if row.reachable * 1000 >= largest][:MOST_ROWS]
+    return [row for row in rows if (row.reachable + row._mapped) * 1000 >= largest][:MOST_ROWS]
 
 
 def rest(shown: int, listed: int) -> list[Block]:

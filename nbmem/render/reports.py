@@ -34,7 +34,7 @@ def report_blocks(report: Report) -> list[Block]:
         found += finding_blocks(finding)
     rows = first_few(sorted(report.holders, key=lambda row: -(row.retained + row.reachable / 8)))
     if rows:
-        largest = max(row.reachable for row in rows)
+        largest = max(1, *(row.reachable for row in rows))
         columns = (
             "`Allocated at" if report._from_file else "`Holder",
             "Device",
@@ -106,6 +106,10 @@ def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
     )
     title = f"{device_name(device.name)}  {title}" + (f" of {size(device.limit)}" if device.limit else "")
     found: list[Block] = [DeviceBar(title, parts, max(whole, device.limit or 0))]
+    if device.name == "cpu" and 2 * (device.unattributed or 0) > whole:
+        found.append(
+            Line("Unattributed is Python itself, libraries, and data other than tensors and arrays.", "quiet")
+        )
     if device.mapped:
         found.append(
             Line(
@@ -144,10 +148,6 @@ def explanation_blocks(why: Explanation) -> list[Block]:
     if len(why.paths) > len(rows):
         found.append(Line(f"and {wording.count(len(why.paths) - len(rows), 'more path')}", "quiet"))
     if len(holders) > 1 and why.together:
-        found.append(
-            Line(
-                f"Dropping {'both' if len(holders) == 2 else 'all of them'} frees "
-                f"{by_device(why.together)} of it."
-            )
-        )
+        part = "all of it" if why.together == why.size else f"only {by_device(why.together)}"
+        found.append(Line(f"Dropping {'both' if len(holders) == 2 else 'them all'} frees {part}."))
     return found

@@ -47,7 +47,8 @@ def tracked_blocks(tracked: Tracked) -> list[Block]:
     survivors: list[Block] = []
     if rows:
         cells = [(row.name, device_name(row.device), size(row.reachable), row.description) for row in rows]
-        shares = [Share(row.retained / rows[0].reachable, row.reachable / rows[0].reachable) for row in rows]
+        largest = max(1, rows[0].reachable)
+        shares = [Share(row.retained / largest, row.reachable / largest) for row in rows]
         survivors = [
             Table(("`Survived", "Device", ">Size", "What"), cells, shares),
             *rest(len(rows), len(tracked.survivors)),
@@ -62,6 +63,8 @@ def tracked_blocks(tracked: Tracked) -> list[Block]:
     parts = [_run_line(tracked.run)]
     if large := [f"`{row.name}` {size(row.reachable)}" for row in rows if row.reachable >= wording.KIB * 64]:
         parts.append(f"new in {wording.listing(large)}")
+    if mapped := sum(row._mapped for row in tracked.survivors):
+        parts.append(f"{size(mapped)} mapped from files")
     if cached := total(tracked.findings, "cache"):
         parts.append(f"{size(cached)} is only cache")
     line = Line("  |  ".join(parts), "quiet")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
+from collections.abc import Iterable
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
@@ -50,6 +51,13 @@ class Mentions:
     def read(self, name: str) -> None:
         self.last_read[name] = next(self._positions)
         self.first_read.setdefault(name, self.last_read[name])
+
+    def note_function(self, written: Iterable[str], words: Iterable[str]) -> None:
+        """Take in a function that the cell uses. When its writes happen is unknown, so they count as last."""
+        self.words.update(words)
+        for name in written:
+            self.read(name)
+            self.first_write.setdefault(name, next(self._positions))
 
     def is_fresh(self, name: str) -> bool:
         """Whether the code gave the name a value without looking at the old one first."""

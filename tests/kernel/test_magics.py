@@ -51,7 +51,7 @@ def test_why_a_deleted_name_is_still_here(notebook):
     _, shown, deleted, why = notebook.cells(TRAINED, "model", "del model", "%memwhy model")
     assert f"is held by `Out[{shown.count}]` and `optimizer`" in why.text
     assert f"You deleted `model` in cell {deleted.count}." in why.text
-    assert "Dropping both frees 8.0 MiB" in why.text
+    assert "Dropping both frees all of it" in why.text
     notebook.run("%memclean --no-undo")
     assert "Nothing is left of `model`" in notebook.run("%memwhy model").text
 
@@ -74,6 +74,7 @@ def test_the_safe_cleanup_takes_only_what_is_safe(notebook):
     assert before - notebook.value("in_use()") == pytest.approx(20 * MIB, abs=3 * MIB)
     assert text.splitlines()[0] == "Freed 20 MiB of RAM." and "20 MiB  20 MiB" in text
     assert notebook.value(f"sorted(Out) == [{small.count}, {named.count}] and 'piece' in globals()")
+    assert "No traceback" in notebook.run("%tb").text
     notebook.run("'underscore still updates'")
     assert notebook.value("_") == "underscore still updates"
 

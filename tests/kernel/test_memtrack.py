@@ -144,6 +144,18 @@ def test_track_in_a_function(notebook):
     assert notebook.value("test()") == [["later", 4 * MIB]]
 
 
+def test_what_several_names_share_is_listed_once(notebook):
+    text = notebook.run("""
+        %%memtrack
+        model = nn.Linear(1024, 1024, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        loss = model(torch.ones(1024)).sum()
+        loss.backward()
+        optimizer.step()
+    """).text
+    assert "new in `model` 8.0 MiB and `optimizer` 4.0 MiB" in text
+
+
 def test_a_replacement_of_the_same_size_is_a_survivor(notebook):
     notebook.run("t, a = mib(4), np.ones(2**20)")
     text = notebook.run("%%memtrack\ndel t, a\nt, a = mib(4), np.ones(2**20)").text

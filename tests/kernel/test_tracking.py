@@ -18,14 +18,14 @@ def test_each_buffer_knows_its_cell(notebook):
         "%%time\nholder['x'] = mib(2)",
         "alias, view = tensor, array[1:]",
         "mib(2)",
-        "import colorsys; colorsys.spare = mib(32)",
+        "library = sys.modules['library'] = type(sys)('library'); library.spare = mib(32)",
         "pass",
     )
     first = cells[0].count
     expected = {"tensor": 0, "model": 0, "alias": 0, "array": 1, "view": 1, "made": 3, "box": 3, "holder": 4}
-    expected |= {f"Out[{first + 6}]": 6, "colorsys.spare": 7}
+    expected |= {f"Out[{first + 6}]": 6, "library.spare": 7}
     found = made_in(notebook)
-    notebook.run("del colorsys.spare")
+    notebook.run("del sys.modules['library']")
     assert {name: found[name] - first for name in expected} == expected
 
 
@@ -49,6 +49,13 @@ def test_too_much_to_walk_gives_a_range_and_never_a_wrong_cell(notebook):
     assert int(first) <= start.count <= int(last or first) <= end.count + 1
 
 
+def test_a_huge_dataset_does_not_blur_the_rest(notebook):
+    *_, made = notebook.cells(
+        "rows = [[n] for n in range(10**6)]", "len(rows); model = nn.Linear(1024, 1024)"
+    )
+    assert made_in(notebook)["model"] == made.count
+
+
 def test_change_peak_and_time(notebook):
     outcomes = notebook.cells(
         "import time; kept = mib(64); mib(512); time.sleep(0.2)",
@@ -70,14 +77,34 @@ def test_tracking_keeps_nothing_alive(notebook):
         "%memtrack on",
         "%%memtrack\nmodel, array = nn.Linear(1024, 1024), np.ones(2**20)\n"
         "out = model(mib(4).view(-1, 1024))",
-        "watches = [*map(weakref.ref, (model, model.weight.untyped_storage(), array, out.untyped_storage()))]",
+        "refs = [*map(weakref.ref, (model, model.weight.untyped_storage(), array, out.untyped_storage()))]",
         "%memreport\n%memwhy model\n%memclean model --dry-run",
     )
     notebook.run("%memclean modle", raises=True)
-    notebook.run(
-        "gc.disable(); del model, array, out; alive = [w() is not None for w in watches]; gc.enable()"
-    )
+    notebook.run("gc.disable(); del model, array, out; alive = [w() is not None for w in refs]; gc.enable()")
     assert notebook.value("alive") == [False] * 4
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["h = h.tanh()", "h = h.sin()", "h, c = h * c, c + h", "h = h + (weight * 2).exp()"],
+    ids=["saves its result", "saves its input", "two strands", "running total"],
+)
+def test_a_very_deep_graph_can_still_be_freed(notebook, step):
+    notebook.run("weight = torch.ones(2**18, requires_grad=True)[:4]; h = c = weight * mib(1)[:4]")
+    notebook.run("watch = weakref.ref(h.grad_fn._saved_other.untyped_storage())")
+    notebook.cells(*[f"for _ in range(8000): {step}"] * 6)
+    predicted = notebook.value("nbmem.cleanup('h', 'c', dry_run=True).predicted['cpu']")
+    assert predicted >= MIB
+    notebook.run("del h, c")
+    assert notebook.value("watch() is None")
+
+
+def test_tracking_alone_leaves_a_deep_graph_safe_to_free(notebook):
+    notebook.cells(
+        "h = torch.ones(4, requires_grad=True)", *["for _ in range(9000): h = h.tanh()"] * 12, "del h"
+    )
+    assert notebook.value("'h' in globals()") is False
 
 
 def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook):
