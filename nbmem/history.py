@@ -86,8 +86,10 @@ class Usage:
     used: int
     used_in: int | None  # the same, as an execution count
     grew_in: list[int] = field(default_factory=list)  # execution counts
+    bound_in: int | None = None  # an execution count
     joins: int = 0  # how many of those made it anew with `cat` or the like
     uses_since_growth: int = 0
+    is_loop_variable: bool = False
     loaded_from: bool = False  # a cell has used it together with `load_state_dict`
 
 

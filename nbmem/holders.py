@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nbmem import wording
+from nbmem.adapters import tensors
 from nbmem.adapters.inventory import Inventory
 from nbmem.heap.paths import GARBAGE
 from nbmem.heap.terms import Kind, Owner
@@ -44,7 +45,15 @@ def list_holders(inventory: Inventory, threshold: int) -> list[Holder]:
     """One row for each owner and device, largest first."""
     heap = inventory.heap
     sizes = {node: buffer.nbytes for node, buffer in heap.buffers.items()}
-    rows = _rows(inventory, threshold, sizes, lambda mask: list(heap.owners_in(mask)) or [GARBAGE])
+
+    def listed_under(mask: int) -> list[Owner]:
+        # Libraries tend to hold a thing in many places at once. The most readable stands for them all.
+        owners = list(heap.owners_in(mask))
+        outside = [owner for owner in owners if owner.kind in _NOT_THE_USERS]
+        best = sorted(outside, key=lambda owner: (owner.kind.value, len(owner.name)))[:1]
+        return [owner for owner in owners if owner.kind not in _NOT_THE_USERS] + best or [GARBAGE]
+
+    rows = _rows(inventory, threshold, sizes, listed_under)
     return sorted(rows, key=lambda row: (-row.retained, -row.reachable, row.name))
 
 
@@ -69,11 +78,12 @@ def _rows(
         share = shares[heap.masks[node], buffer.device]
         share.retained += nbytes * buffer.certain
         share.mapped += buffer.mapped
-        share.at_least |= bool(nbytes and not buffer.certain)
+        share.at_least |= bool(nbytes and not buffer.certain) or inventory.points_to_objects(node)
         share.roles[inventory.roles[node]] += nbytes
         share.dates[births[node].first, births[node].last] += nbytes + buffer.mapped
 
     native = heap.mask_of(Kind.NATIVE)
+    hidden_graphs = set() if tensors.can_read_saved_tensors() else set(heap.owners_of(inventory.graph_nodes))
     tallies: dict[tuple[Owner, str], _Tally] = defaultdict(_Tally)
     for (mask, device), share in shares.items():
         is_shared = mask.bit_count() > 1
@@ -81,7 +91,7 @@ def _rows(
             tally = tallies[owner, device]
             tally.retained += 0 if is_shared else share.retained
             tally.mapped += share.mapped
-            tally.at_least |= share.at_least or bool(is_shared and mask & native)
+            tally.at_least |= share.at_least or bool(is_shared and mask & native) or owner in hidden_graphs
             tally.roles += share.roles
             tally.dates += share.dates
             tally.partners[mask] += share.roles.total() if is_shared else 0
@@ -95,6 +105,7 @@ def _rows(
 def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Holder:
     heap, reachable = inventory.heap, tally.roles.total()
     what = "unreachable objects" if owner is GARBAGE else inventory.describe(heap.roots_of[owner][0].node)
+    what = "what a saved cleanup refers to" if owner.kind is Kind.UNDO else what
     roles = [(role, nbytes) for role, nbytes in tally.roles.most_common() if nbytes * 50 >= reachable]
     if len(roles) > 1:
         what += ": " + ", ".join(f"{wording.size(nbytes)} {role}" for role, nbytes in roles)
@@ -140,6 +151,9 @@ def explain(
     if node is None and 0 in first_with_mask:
         garbage = ByName(heap.sizes(heap.garbage()))
         found.append(HoldingPath(paths.to(first_with_mask[0]), GARBAGE.name, garbage))
+    if node is not None and buffers and heap.masks[node] and not note:
+        inner = paths.to(max(buffers, key=lambda each: heap.buffers[each].nbytes), heap.owners_of([node])[0])
+        note = "" if inner in (path.path for path in found) else f"Its largest buffer is `{inner}`."
     if len(owners) > _MOST_PATHS:
         note = f"{note} {len(owners) - _MOST_PATHS:,} more holders are not listed.".strip()
     together = heap.sizes(buffers & (heap.freed(heap.cut_of(owners)) | heap.garbage()))

@@ -37,6 +37,11 @@ def unshare(table: Any) -> None:
     table._update_inplace(table.copy(deep=True))
 
 
+def is_self_contained(array: Any) -> bool:
+    """Whether it holds nothing but its own numbers."""
+    return bool(field(array, "flags").owndata and not field(array, "dtype").hasobject)
+
+
 def plain(array: Any) -> Any:
     """A view that is a bare ndarray. It keeps `array` alive, so do not store it."""
     return array_type().view(array, array_type())

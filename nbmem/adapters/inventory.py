@@ -58,6 +58,10 @@ class Inventory:
         classes = self.where(lambda obj: inert.is_a(obj, type)) - {node}
         return reach([node], self.heap.kids, avoid=classes) & self.heap.buffers.keys()
 
+    def points_to_objects(self, node: int) -> bool:
+        """An object array, such as a column of text: what it points to is not in its size."""
+        return node in self.arrays and arrays.field(self.objects[node], "dtype").kind == "O"
+
     def weights(self, module: int) -> set[int]:
         return self.nodes(models.state(self.objects[module]).values())
 

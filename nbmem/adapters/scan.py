@@ -7,6 +7,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from nbmem.adapters import arrays, spelling, tensors
 from nbmem.adapters.scope import Scope
@@ -118,10 +119,18 @@ def _add_stray_arrays(walk: Walk, history: History) -> None:
     if known is not None and level < known + _WORTH_A_SEARCH:
         history.array_free_level = min(known, level)
         return
-    found, containers = census.untracked(inert.subclasses(arrays.array_type()))
-    found += census.instances(inert.subclasses(arrays.array_type()))  # subclasses are listed
+
+    def choose(found: list[Any]) -> list[Any]:
+        strays = [array for array in found if id(array) not in walk.index]
+        if sum(arrays.field(array, "nbytes") for array in strays if arrays.is_self_contained(array)) >= MIB:
+            return found
+        # Only libraries' little constants. Counting them in one report and not the next would be noise.
+        return [array for array in found if id(array) in walk.index or not arrays.is_self_contained(array)]
+
+    classes = inert.subclasses(arrays.array_type())
+    found, containers = census.untracked(classes, choose)
     before = set(walk.extents)
-    for obj in (*found, *containers):
+    for obj in (*found, *containers, *census.instances(classes)):  # subclasses are listed
         walk.add(obj)
     walk.drain()
     stray_bytes = sum(walk.extents[node].nbytes for node in walk.extents.keys() - before)

@@ -58,6 +58,7 @@ class Scope:
             main = inert.module_vars(sys.modules["__main__"])
             found.setdefault(id(main), Place(Kind.NAME, "__main__", main))
         parts = {f"sys.{name}": getattr(sys, name) for name in ("stdin", "stdout", "stderr")}
+        parts["logging.Logger.manager"] = inert.loaded("logging", "Logger", "manager")  # every logger has it
         if self.shell is not None:
             parts[_SHELL] = self.shell
             parts.update({f"{_SHELL}.{name}": getattr(self.shell, name, None) for name in _SHELL_PARTS})
@@ -76,6 +77,7 @@ class Scope:
             *map(id, map(inert.module_vars, modules)),
         }
         stops.update(id(frame) for _, frame in frames.running())
+        stops.update(map(id, frames.stack(sys._getframe(1))))  # nbmem's own, which a traceback can lead to
         stops.update(id(entry.slot.container) for entry in self.extra)
         if self.shell is not None:
             stops.update(map(id, [self.shell.user_ns_hidden, self._outputs(), *self._scripts().values()]))

@@ -84,6 +84,11 @@ def shown_bytes(tensor: Any) -> int:
     return int(field(tensor, "numel")() * field(tensor, "element_size")())
 
 
+def can_read_saved_tensors() -> bool:
+    """Older versions can only unpack what a graph has saved, which may run the user's code."""
+    return hasattr(inert.loaded("torch._C._autograd", "SavedTensor"), "data")
+
+
 class Calibration(NamedTuple):
     """Whether all the C++ holders of an object share one Python reference, which varies by version."""
 

@@ -50,7 +50,9 @@ def forecast(plan: Plan, survey: Survey) -> Cleanup:
     predicted.subtract(plan.allocates)
     returned: dict[str, int | None] = dict.fromkeys(predicted)
     if (cached := malloc.cached()) is not None:
-        returned["cpu"] = max(0, predicted["cpu"] + cached)
+        in_ram = (heap.buffers[node] for node in plan.buffers if heap.buffers[node].device == "cpu")
+        absent = sum(malloc.absent_bytes(buffer.address, buffer.nbytes) for buffer in in_ram)
+        returned["cpu"] = max(0, predicted["cpu"] - absent + cached)
     for device, allocator in survey.allocators.items():
         if not plan.allocates[device]:  # where the copies will land is the allocator's choice
             returned[device] = allocator.cached(

@@ -11,16 +11,18 @@ from nbmem import wording
 from nbmem.actions import changes
 from nbmem.actions.changes import Change
 from nbmem.actions.restores import IntoSlot, Restore
-from nbmem.adapters import models
+from nbmem.cleaning.rescue import rescues
 from nbmem.errors import NbmemError, suggestion
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names
 from nbmem.findings.remedies import with_disposables
-from nbmem.heap import frames, inert
+from nbmem.heap import inert
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Cut, Kind, Owner, Root
 from nbmem.heap.walk import reach
 from nbmem.records import Finding
 from nbmem.survey import Survey
+
+KEPT_FOR_UNDO = "<kept for undo>"
 
 
 @dataclass
@@ -126,7 +128,7 @@ def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
     plan.doomed = heap.doomed(cut)
     plan.restores = [restore for change in plan.changes for restore in change.restores]
     if undo:
-        plan.restores += _rescues(plan, evidence)
+        plan.restores += rescues(evidence, plan.changes, plan.doomed, _saved_nodes(plan, evidence))
     else:  # an earlier cleanup must still be undoable
         plan.restores = [restore for restore in plan.restores if is_for_earlier_undo(restore)]
     plan.saved = _saved_nodes(plan, evidence)
@@ -152,36 +154,7 @@ def _saved_nodes(plan: Plan, evidence: Evidence) -> set[int]:
 
 
 def is_for_earlier_undo(restore: Restore) -> bool:
-    return isinstance(restore, IntoSlot) and restore.label.startswith("%memundo")
-
-
-def _rescues(plan: Plan, evidence: Evidence) -> list[Restore]:
-    """Frames cannot be put back. Models and optimizers that only they hold come back under new names."""
-    heap, objects = evidence.heap, evidence.objects
-    dying_frames = sorted(evidence.where(lambda obj: type(obj) is types.FrameType) & plan.doomed)
-    cuts = [change.cut for change in plan.changes if change.rescues_models]
-    lost = heap.below(
-        *dying_frames, *(r.node for c in cuts for r in c.roots), *(kid for c in cuts for _, kid in c.edges)
-    )
-    saved = _saved_nodes(plan, evidence)
-    heavy = reach(heap.sure(plan.doomed), heap.parents)
-    wanted = (
-        (evidence.models | evidence.optimizers | evidence.where(models.is_scheduler))
-        & (lost - saved)
-        & plan.doomed
-        & heavy
-    )
-    labels = {node: heap.title(node).lower() for node in wanted}
-    namespace = evidence.snapshot.scope.namespace
-    # Later frames win: the user's own functions over a library's, and of those the outermost.
-    for frame in sorted(
-        (objects[node] for node in dying_frames),
-        key=lambda f: (f.f_globals is namespace, -len(list(frames.stack(f)))),
-    ):
-        for name, value in frames.local_variables(frame).items():
-            if name != "self" and (node := heap.index.get(id(value))) in labels:
-                labels[node] = name
-    return [Restore(label, objects[node]) for node, label in sorted(labels.items())]
+    return isinstance(restore, IntoSlot) and restore.label == KEPT_FOR_UNDO
 
 
 def _warn_of_other_holders(plan: Plan, evidence: Evidence, removed: list[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbmem.adapters import arrays, models, tensors
@@ -78,7 +79,8 @@ def _storage_in(owner: Any, offset: int, nbytes: int) -> Any:
     return sys.modules["torch"].from_numpy(_flat_bytes(owner)[offset : offset + nbytes]).untyped_storage()
 
 
-def array_recipe(array: Any) -> Recipe | None:
+def array_recipe(array: Any, lender_of: Callable[[Any], Any]) -> Recipe | None:
+    """`lender_of` gives the array or storage in whose memory a borrowing array lies, or None."""
     bare, start = arrays.plain(array), arrays.ArrayReader().start
     state = (dict(inert.instance_vars(array)), bare.flags.writeable, None)
     if bare.dtype.kind == "O":
@@ -92,15 +94,13 @@ def array_recipe(array: Any) -> Recipe | None:
         owner = arrays.field(owner, "base")
     base, layout = arrays.field(owner, "base"), (bare.shape, bare.dtype, bare.strides)
     if models.is_tensor(base):
-        storage = tensors.field(base, "untyped_storage")()
-        return recipe(
-            _new_view, (type(array), storage, start(array) - storage.data_ptr(), *layout), _fill_array, state
-        )
-    if owner is not array and arrays.field(owner, "flags").owndata:
-        return recipe(
-            _new_view, (type(array), owner, start(array) - start(owner), *layout), _fill_array, state
-        )
-    dense = bare if base is None and owner is array else sys.modules["numpy"].ascontiguousarray(bare)
+        lender = tensors.field(base, "untyped_storage")()
+    else:
+        lender = owner if base is None else lender_of(owner)
+    if lender is not None and lender is not array:
+        origin = start(lender) if inert.is_a(lender, arrays.array_type()) else lender.data_ptr()
+        return recipe(_new_view, (type(array), lender, start(array) - origin, *layout), _fill_array, state)
+    dense = bare if base is None else sys.modules["numpy"].ascontiguousarray(bare)
     return recipe(_as_class, (type(array), Streamed(dense)), _fill_array, state)
 
 

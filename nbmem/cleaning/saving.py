@@ -76,12 +76,16 @@ class Saver(pickle.Pickler):
         )
         return id(type(obj)) in _PLAIN or bool(has_contents)
 
+    def _lender_of(self, borrower: Any) -> Any:
+        """The storage, or the array with memory of its own, that `borrower` lies in. None if unknown."""
+        node = self._inventory.snapshot.lenders.get(self._heap.index.get(id(borrower), -1))
+        lender = None if node is None else self._heap.objects[node]
+        is_own_array = node in self._inventory.arrays and arrays.field(lender, "flags").owndata
+        return lender if is_own_array or node in self._inventory.storages else None
+
     def _array_behind(self, storage: Any) -> Any:
-        lender = self._inventory.snapshot.lenders.get(self._heap.index.get(id(storage), -1))
-        is_array = (
-            lender in self._inventory.arrays and arrays.field(self._heap.objects[lender], "flags").owndata
-        )
-        return self._heap.objects[lender] if lender is not None and is_array else None
+        lender = self._lender_of(storage)
+        return None if _is_storage(lender) else lender
 
     def reducer_override(self, obj: Any) -> Any:
         reader = tensors.reader_for(type(obj)) or arrays.reader_for(type(obj))
@@ -92,7 +96,7 @@ class Saver(pickle.Pickler):
         if type(reader) is tensors.StorageReader:
             return rebuild_data.borrowed_storage_recipe(obj, self._array_behind(obj))
         if type(reader) is arrays.ArrayReader:
-            return rebuild_data.array_recipe(obj) or NotImplemented
+            return rebuild_data.array_recipe(obj, self._lender_of) or NotImplemented
         if arrays.is_pandas(obj):
             return rebuild_data.table_recipe(obj) if arrays.is_table(obj) else NotImplemented
         return (id(obj) in self._heap.index and rebuild.recipe_for(obj)) or NotImplemented

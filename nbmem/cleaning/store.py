@@ -18,7 +18,7 @@ from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scope import Entry
 from nbmem.cleaning import folder
 from nbmem.cleaning.apply import uninterrupted
-from nbmem.cleaning.plan import Plan, is_for_earlier_undo
+from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.streams import Progress
 from nbmem.errors import NbmemError
@@ -80,7 +80,7 @@ class UndoStore:
         """The stack's own references, so that reports show them like anybody else's."""
         for saved in self.stack:
             for key in saved.kept:
-                yield Entry(Owner(Kind.UNDO, "%memundo"), "%memundo", Slot(saved.kept, key))
+                yield Entry(Owner(Kind.UNDO, KEPT_FOR_UNDO), KEPT_FOR_UNDO, Slot(saved.kept, key))
 
     def save(self, plan: Plan, inventory: Inventory, settings: Nbmem) -> Saved:
         """Write what `plan` would destroy. Raises, leaving nothing behind, if any of it cannot be written."""

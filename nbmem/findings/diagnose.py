@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from nbmem import wording
 from nbmem.findings import (
@@ -32,6 +33,7 @@ RULES = (
     leftovers.throwaway_names,
     outsiders.outsiders,
     optimizers.stale_optimizers,
+    optimizers.replaced_optimizers,
     optimizers.state_left_behind,
     machinery.machinery,
     outlived.outlived,
@@ -49,7 +51,7 @@ _MOST_PATHS = 6
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
     found = []
     for rule in RULES:
-        for diagnosis in rule(evidence):
+        for diagnosis in _guarded(rule, evidence):
             if diagnosis.buffers is None:
                 diagnosis.buffers = evidence.freed(cut_of(diagnosis.changes))
             diagnosis.buffers -= evidence.claimed
@@ -61,6 +63,15 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
             evidence.claimed |= diagnosis.buffers
             found.append(diagnosis)
     return found
+
+
+def _guarded(rule: Callable[[Evidence], Iterator[Diagnosis]], evidence: Evidence) -> Iterator[Diagnosis]:
+    """People ask when memory is short, so a fault in one rule must not cost them the whole report."""
+    try:
+        yield from rule(evidence)
+    except Exception as error:
+        message = f"nbmem could not check for {rule.__name__} ({type(error).__name__}: {error})."
+        warnings.warn(f"{message} The other findings stand.", RuntimeWarning, stacklevel=1)
 
 
 def _mention_disposables(evidence: Evidence, diagnosis: Diagnosis, buffers: set[int]) -> None:

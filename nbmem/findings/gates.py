@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from collections import deque
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from nbmem import wording
 from nbmem.actions import changes
 from nbmem.adapters import models
 from nbmem.findings import remedies
-from nbmem.findings.evidence import Diagnosis, Evidence, names
+from nbmem.findings.evidence import Diagnosis, Evidence, holding, names
 from nbmem.heap import inert
 from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
@@ -45,7 +46,9 @@ def closure(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         and not evidence.used_after(holders, gate.departure)
     )
     if not deleted and gate.idle < (1 if gate.departure else _IDLE_CLOSURE):
-        return None
+        return _mutable_default(evidence, gate) if gate.cells >= 2 else None
+    if not gate.departure and (found := _mutable_default(evidence, gate)):
+        return found
     remedy = remedies.let_go(evidence, set(gate.nodes))
     return Diagnosis(
         kind="closure",
@@ -58,6 +61,31 @@ def closure(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     )
 
 
+def _mutable_default(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    """`def smooth(x, seen=[])` makes one list, for all calls."""
+    functions = [
+        obj for obj in map(evidence.objects.__getitem__, gate.nodes) if type(obj) is types.FunctionType
+    ]
+    defaults = [
+        each for f in functions for each in (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())
+    ]
+    nodes = sorted(
+        evidence.nodes(each for each in defaults if inert.is_a(each, _MUTABLE)) & evidence.heap.masks.keys()
+    )
+    if not nodes:
+        return None
+    path = evidence.paths.to(nodes[0])
+    return Diagnosis(
+        kind="closure",
+        verdict="suspect",
+        subject=gate.path,
+        summary=f"A default argument of `{gate.path}` is made once, so every call adds to the same one.",
+        advice=f"Default to `None`, and create it in the function. For now, run `{path}.clear()`.",
+        action=f"Empty {path}",
+        changes=[changes.remove_items(evidence, node, evidence.paths.to(node)) for node in nodes],
+    )
+
+
 def cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     caches = [evidence.objects[node] for node in gate.nodes]
     is_unbounded = any(each.cache_info().maxsize is None for each in caches)
@@ -67,7 +95,9 @@ def cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     keeps_instances = is_method and (
         gate.departure or evidence.modules & reach(gate.buffers, evidence.heap.parents, avoid=gate.nodes)
     )
-    if not (gate.idle or keeps_instances or (is_unbounded and gate.cells >= 3)):
+    # One remembered result is how people load something lazily.
+    is_idle = gate.idle >= (_IDLE_CLOSURE if all(each.cache_info().currsize < 2 for each in caches) else 1)
+    if not (is_idle or keeps_instances or (is_unbounded and gate.cells >= 3)):
         return None
     made = []
     for node, wrapper in zip(gate.nodes, caches, strict=True):
@@ -174,19 +204,33 @@ def generator(evidence: Evidence, gate: Gate) -> Diagnosis | None:
 
 
 def future(evidence: Evidence, gate: Gate) -> Diagnosis | None:
-    if not gate.idle:
-        return None
+    # asyncio's futures are written in C, and cannot be saved.
+    can_save = all(inert.instance_vars(evidence.objects[node]) for node in gate.nodes)
+    cause = "A future keeps its result, or its error and that error's variables, after you have read it."
+    return _idle_holder(evidence, gate, kind="future", cause=cause, can_save=can_save)
+
+
+def thread_local(evidence: Evidence, gate: Gate) -> Diagnosis | None:
+    cause = "A `threading.local` keeps a value for each living thread, and shows you only your own."
+    return _idle_holder(evidence, gate, kind="thread-local", cause=cause, can_save=False)
+
+
+def _idle_holder(evidence: Evidence, gate: Gate, kind: str, cause: str, can_save: bool) -> Diagnosis | None:
     holders = evidence.users_of(gate.nodes)
     remedy = remedies.remove_names(evidence, holders)
+    if not gate.idle:
+        return None
+    for change in () if can_save else remedy.changes:
+        change.restores, change.rescues_models = [], True
     return Diagnosis(
-        kind="future",
+        kind=kind,
         verdict="suspect",
         subject=holders[0].name,
-        summary=f"A future keeps its result after you have read it, and {wording.code(names(holders))} still "
-        f"has {wording.count(len(gate.nodes), 'future')}.{_unused_for(gate)}",
-        advice=remedy.advice("If you have the results, run"),
+        summary=f"{cause} Only {holding(names(holders))} this.{_unused_for(gate)}",
+        advice=remedy.advice("If you are done with it, run"),
         action=remedy.label(),
         changes=remedy.changes,
+        lossless=can_save,
     )
 
 

@@ -69,7 +69,8 @@ def _why_not_awaiting_backward(
 ) -> tuple[str, str]:
     """A verdict and its reason, or two empty strings for a graph that is part of normal training."""
     heap = evidence.heap
-    leaves = reach(results, heap.kids, avoid=evidence.modules) & evidence.where(models.is_parameter)
+    inside = reach(results, heap.kids, avoid=evidence.modules)
+    leaves = inside & evidence.where(models.is_parameter)
     lost = leaves - evidence.outside_training - evidence.trained
     if 2 * len(lost) > len(leaves) or evidence.matters(evidence.buffers_of(lost) & buffers):
         departure = evidence.departure_behind(buffers, role="model")
@@ -78,7 +79,10 @@ def _why_not_awaiting_backward(
     if count > 1 and len(in_containers) > 1:
         return "leak", "Each has all that its forward pass saved for backward."
     owners = [node for node in evidence.models if evidence.is_named(node) and evidence.weights(node) & leaves]
-    if owners and not any(inert.attribute(evidence.objects[model], "training") for model in owners):
+    is_eval = owners and not any(inert.attribute(evidence.objects[model], "training") for model in owners)
+    # Saliency maps and adversarial examples take the gradient of an input, in eval mode.
+    inputs = (evidence.objects[node] for node in (inside & evidence.tensors) - leaves)
+    if is_eval and not any(tensors.is_leaf(each) and tensors.field(each, "requires_grad") for each in inputs):
         return "leak", f"`{evidence.paths.to(owners[0])}` is in eval mode, so no backward is coming."
     usages, saved = evidence.usages(results), buffers - evidence.buffers_of(leaves)
     # By holder: a forward pass that is stepped through over several cells has a name for each step.

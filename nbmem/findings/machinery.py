@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -72,6 +73,7 @@ def _gate_kinds(evidence: Evidence) -> dict[int, Rule]:
         gates.future: lambda obj: any(
             models.is_instance(obj, module, "Future") for module in ("concurrent.futures", "asyncio")
         ),
+        gates.thread_local: lambda obj: inert.is_a(obj, threading.local),
         gates.exception: lambda obj: type(obj) is types.TracebackType,
     }
     for rule, test in tests.items():

@@ -10,7 +10,10 @@ from nbmem.adapters import models, tensors
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
 from nbmem.heap.terms import Cut, Kind, Owner
+from nbmem.heap.walk import reach
 from nbmem.history import Departure
+
+_IDLE_OPTIMIZER = 5  # cells
 
 
 def stale_optimizers(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -127,6 +130,47 @@ def _out_of_step(evidence: Evidence, node: int, lost: set[int]) -> Diagnosis:
         buffers=evidence.freed(Cut(edges=edges)),
         always_show=True,
     )
+
+
+def replaced_optimizers(evidence: Evidence) -> Iterator[Diagnosis]:
+    """Another optimizer has taken over its parameters: it has lost its name, or it sits idle."""
+    named = sorted(filter(evidence.is_named, evidence.optimizers))
+    departures = {
+        evidence.survivor_of(d): d for d in evidence.history.departures if d.value.role == "optimizer"
+    }
+    for node in named:
+        weights, idle = evidence.trained_by(node), evidence.idle([node])
+        departure = None if node in evidence.user_nodes else departures.get(node)
+        successors = [
+            other
+            for other in named
+            if other != node
+            and other in evidence.user_nodes
+            and weights
+            and weights <= evidence.trained_by(other)
+        ]
+        in_use = [other for other in successors if evidence.idle([other]) < _IDLE_OPTIMIZER]
+        schedulers = evidence.where(models.is_scheduler) & reach([node], evidence.heap.parents)
+        if not ((departure and successors and (schedulers or idle)) or (in_use and idle >= _IDLE_OPTIMIZER)):
+            continue
+        name, successor = evidence.paths.to(node), evidence.paths.to((in_use or successors)[0])
+        summary = f"`{successor}` now trains the parameters of `{name}`, which keeps its state."
+        summary += told(departure) or f" It has not been used for {wording.count(idle, 'cell')}."
+        drives_it = bool(departure and schedulers)
+        if drives_it:
+            summary += f" `{evidence.paths.to(min(schedulers))}` silently schedules the old optimizer."
+        remedy = remedies.let_go(evidence, {node, *schedulers})
+        yield Diagnosis(
+            kind="stale-optimizer",
+            verdict="leak" if drives_it else "suspect",
+            subject=name,
+            summary=summary,
+            advice=remedy.advice() + (f" Then make a new scheduler for `{successor}`." if drives_it else ""),
+            action=remedy.label(),
+            changes=remedy.changes,
+            stale=True,
+            always_show=drives_it,
+        )
 
 
 def state_left_behind(evidence: Evidence) -> Iterator[Diagnosis]:

@@ -19,7 +19,7 @@ def outlived(evidence: Evidence) -> Iterator[Diagnosis]:
     for departure in reversed(evidence.history.departures):
         node = evidence.survivor_of(departure)
         if node is None:
-            found = _loose_weights(evidence, departure)
+            found = _loop_variables(evidence, departure) or _loose_weights(evidence, departure)
         elif node in seen or not evidence.is_named(node) or not evidence.matters(evidence.heap.below(node)):
             continue
         else:
@@ -92,6 +92,27 @@ def _is_part_of_a_model(evidence: Evidence, node: int) -> bool:
         if node in evidence.nodes(members):
             return True
     return False
+
+
+def _loop_variables(evidence: Evidence, departure: Departure) -> Diagnosis | None:
+    """`for member in ensemble` leaves the last member behind when `ensemble` is deleted."""
+    if not departure.deleted:
+        return None
+    usages, holders = evidence.history.names, evidence.users_of(evidence.remains_of(departure))
+    loops = [owner for owner in holders if owner.name in usages and usages[owner.name].is_loop_variable]
+    if not loops or evidence.used_after(names(loops), departure._replace(heirs=frozenset())):
+        return None
+    remedy = remedies.remove_names(evidence, loops)
+    return Diagnosis(
+        kind="outlived",
+        verdict="leak",
+        subject=departure.name,
+        summary=f"A loop's variable keeps its last value: {holding(names(loops), 'still hold')} part of "
+        f"the {departure.value.type_name}.{told(departure)}",
+        advice=remedy.advice(),
+        action=remedy.label(),
+        changes=remedy.changes,
+    )
 
 
 def _loose_weights(evidence: Evidence, departure: Departure) -> Diagnosis | None:

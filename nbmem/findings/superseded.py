@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from nbmem import wording
-from nbmem.adapters import models
+from nbmem.adapters import models, tensors
 from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, holding, names
@@ -18,11 +18,16 @@ _IDLE_MODEL = 5  # cells
 _FEWEST_TRIALS = 3
 
 
-def _kind(evidence: Evidence, node: int) -> tuple[str, ...]:
+def _kind(evidence: Evidence, node: int) -> tuple[object, ...]:
     """Its class. torch's own containers say nothing about a model, so for those its layout counts too."""
     model = evidence.objects[node]
-    is_generic = inert.class_module(type(model)).startswith("torch.")
-    return (inert.type_name(model), *(models.state(model) if is_generic else ()))
+    if not inert.class_module(type(model)).startswith("torch."):
+        return (inert.type_name(model),)
+    state = models.state(model)
+    shapes = [tensors.field(each, "shape") for each in state.values() if tensors.is_strided(each)]
+    matrices = [shape for shape in shapes if len(shape) > 1]
+    ends = (matrices[0][1], matrices[-1][0]) if matrices else ()  # the sizes of its input and its output
+    return (inert.type_name(model), *state, *ends)
 
 
 def _age(evidence: Evidence, node: int) -> int:
@@ -38,44 +43,56 @@ def _all_weights(evidence: Evidence, nodes: set[int]) -> set[int]:
 
 
 def old_trials(evidence: Evidence) -> Iterator[Diagnosis]:
-    """Several models of one kind that only a container has. Unlike an ensemble's, they come with scores."""
+    """Several models of one class that only a container has."""
     heap = evidence.heap
-    collections: dict[tuple[Owner, tuple[str, ...]], set[int]] = defaultdict(set)
+    collections: dict[tuple[Owner, str], set[int]] = defaultdict(set)
     for node in sorted(evidence.models & evidence.outside_training):
-        holders = evidence.users_of([node])
-        if holders and node not in evidence.user_nodes:
-            collections[evidence.paths.route(node).root.owner, _kind(evidence, node)[:1]].add(node)
-    for (owner, kind), nodes in collections.items():
+        if evidence.is_named(node) and node not in evidence.user_nodes:
+            collections[evidence.paths.route(node).root.owner, heap.title(node)].add(node)
+    for (owner, title), nodes in collections.items():
         root = evidence.node_of(owner)
-        siblings = {node for node in evidence.models & heap.below(root) if heap.title(node) == kind[0]}
-        usage, idle = evidence.history.names.get(owner.name), evidence.idle(nodes)
-        if all(_has_score(evidence, node) for node in nodes):
-            is_old = len(siblings) >= _FEWEST_TRIALS and (
-                bool(idle or siblings - nodes) or not usage or not usage.uses_since_growth
-            )
-        else:
-            is_piling_up = (
-                usage is not None and len(usage.grew_in) >= _FEWEST_TRIALS and not usage.uses_since_growth
-            )
-            has_a_winner = bool(siblings - nodes) and (
-                idle > 0 or usage is None or usage.uses_since_growth <= 1
-            )
-            is_old = len(siblings) >= _FEWEST_TRIALS and (is_piling_up or has_a_winner or idle >= _IDLE_MODEL)
-        if is_old and root not in evidence.modules:
-            weights = _all_weights(evidence, nodes)
-            remedy = remedies.retire(evidence, nodes, weights, in_place=True)
+        of_class = {node for node in evidence.models if heap.title(node) == title and evidence.is_named(node)}
+        siblings = of_class & heap.below(root)
+        if len(siblings) < _FEWEST_TRIALS or root in evidence.modules:
+            continue
+        has_winner = any(_was_picked(evidence, node) for node in siblings - nodes)
+        if _are_trials(evidence, owner, nodes, has_winner, has_successor=of_class != siblings):
+            remedy = remedies.retire(evidence, nodes, _all_weights(evidence, nodes), in_place=True)
             yield Diagnosis(
                 kind="old-trials",
                 verdict="suspect",
                 subject=owner.name,
-                summary=f"`{owner.name}` keeps {wording.count(len(nodes), f'{kind[0]} model')} that "
+                summary=f"`{owner.name}` keeps {wording.count(len(nodes), f'{title} model')} that "
                 "nothing else uses.",
                 advice="Keep the scores and only the best model, or save each trial to disk. "
-                + remedy.advice("For now, run"),
+                + remedy.advice("For now, run" if has_winner else "Give the best one a name, then run"),
                 action=f"Take {wording.count(len(nodes), 'model')} out of {owner.name}",
                 changes=remedy.changes,
                 stale=True,
             )
+
+
+def _are_trials(
+    evidence: Evidence, owner: Owner, nodes: set[int], has_winner: bool, has_successor: bool
+) -> bool:
+    """An ensemble is used as a whole once it is built. Trials are scored, piled up, picked from or left."""
+    usage, idle = evidence.history.names.get(owner.name), evidence.idle(nodes)
+    uses, runs = (usage.uses_since_growth, len(usage.grew_in)) if usage else (0, 0)
+    if all(_has_score(evidence, node) for node in nodes):
+        return has_winner or idle > 0 or not uses
+    is_piling_up = runs >= _FEWEST_TRIALS and not uses
+    return is_piling_up or (has_winner and (idle > 0 or uses <= 1)) or (has_successor and idle >= _IDLE_MODEL)
+
+
+def _was_picked(evidence: Evidence, node: int) -> bool:
+    """Whether a name was given to this model on purpose, and is not just left over from a loop."""
+    made_in = max(evidence.cells_that_made(evidence.buffers_of(evidence.weights(node))), default=0)
+    for root in evidence.heap.roots_at[node]:
+        usage = evidence.history.names.get(root.path)
+        is_later = usage is not None and not usage.is_loop_variable and (usage.bound_in or 0) > made_in
+        if is_later or "best" in root.path:
+            return True
+    return False
 
 
 def _has_score(evidence: Evidence, node: int) -> bool:
@@ -131,18 +148,14 @@ def idle_models(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def loaded_checkpoints(evidence: Evidence) -> Iterator[Diagnosis]:
     """A state dict that has been copied into a model. One that was never loaded is there on purpose."""
-    heap = evidence.heap
+    heap, data = evidence.heap, evidence.tensors | evidence.arrays
     for name, usage in evidence.history.names.items():
         roots = heap.roots_of.get(Owner(Kind.NAME, name))
         if not usage.loaded_from or not roots or not inert.is_a(evidence.objects[roots[0].node], dict):
             continue
         inside = reach([roots[0].node], heap.kids, avoid=evidence.modules | evidence.optimizers)
-        states = [
-            node
-            for node in inside
-            if inert.is_a(evidence.objects[node], dict)
-            and evidence.kid_in(node, evidence.tensors) is not None
-        ]
+        dicts = (node for node in inside if inert.is_a(evidence.objects[node], dict))
+        states = [node for node in dicts if evidence.kid_in(node, data) is not None]
         for model in sorted(filter(evidence.is_named, evidence.models)):
             keys = models.state(evidence.objects[model]).keys()
             matching = [node for node in states if _mostly(evidence.objects[node], set(keys))]

@@ -54,10 +54,13 @@ def referrers(targets: list[Any]) -> list[Any]:
     return [obj for obj in _select(holding_one) if obj is not targets]
 
 
-def untracked(type_ids: Collection[int]) -> tuple[list[Any], list[Any]]:
+def untracked(
+    type_ids: Collection[int], choose: Callable[[list[Any]], list[Any]]
+) -> tuple[list[Any], list[Any]]:
     """Instances that the collector does not list, such as arrays, and the unlisted containers around them.
 
     CPython stops tracking a dict or tuple that holds only such things, and `referrers` then misses it.
+    `choose` picks the instances that are wanted.
     """
     wanted = {*type_ids, *_UNTRACKED_CONTAINERS}
 
@@ -74,6 +77,7 @@ def untracked(type_ids: Collection[int]) -> tuple[list[Any], list[Any]]:
         found += _of_type(level, type_ids)
         levels.append(list(_of_type(level, _UNTRACKED_CONTAINERS)))
         level = list(_of_type(gc.get_referents(*levels[-1]), wanted))
+    found = choose(found)
     ids, containers = set(map(id, found)), []
     for level in reversed(levels):
         around = [obj for obj in level if not ids.isdisjoint(map(id, gc.get_referents(obj)))]

@@ -119,7 +119,10 @@ class Walk(Unwalked):
         if extent := reader.extent(obj):
             self.extents[node] = extent
         visible = set(kids)
-        edges = reader.hidden_edges(obj)
+        try:
+            edges = reader.hidden_edges(obj)
+        except RuntimeError:  # a half-made object; the audit will find whatever it holds pinned
+            edges = []
         self.budget -= 4 + len(edges)
         for _, child in edges:
             if (kid := self.add(child)) is not None:

@@ -44,7 +44,10 @@ def cached() -> int | None:
     if info is None:
         return None
     # malloc goes on counting trimmed pages as free, so take off those that are not resident.
-    return max(0, int(info.fordblks) - sum(map(_absent_bytes, filter(_is_arena, mappings.read()))))
+    arenas = filter(_is_arena, mappings.read())
+    return max(
+        0, int(info.fordblks) - sum(absent_bytes(each.start, each.end - each.start) for each in arenas)
+    )
 
 
 def _is_arena(mapping: mappings.Mapping) -> bool:
@@ -54,10 +57,12 @@ def _is_arena(mapping: mappings.Mapping) -> bool:
     return aligned and mapping.end - mapping.start <= _THREAD_ARENA_ALIGNMENT
 
 
-def _absent_bytes(mapping: mappings.Mapping) -> int:
-    length = mapping.end - mapping.start
-    resident = ctypes.create_string_buffer(length // mmap.PAGESIZE)
-    if _libc().mincore(ctypes.c_void_p(mapping.start), ctypes.c_size_t(length), resident):
+def absent_bytes(address: int, nbytes: int) -> int:
+    """How much of this range is not resident: never written, or trimmed. Linux only."""
+    first = address + -address % mmap.PAGESIZE
+    pages = (address + nbytes - first) // mmap.PAGESIZE
+    resident = ctypes.create_string_buffer(max(0, pages))
+    if pages < 1 or _libc().mincore(ctypes.c_void_p(first), ctypes.c_size_t(pages * mmap.PAGESIZE), resident):
         return 0
     return resident.raw.count(0) * mmap.PAGESIZE
 

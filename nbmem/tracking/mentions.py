@@ -45,6 +45,7 @@ class Mentions:
         self.last_read: dict[str, int] = {}
         self.first_write: dict[str, int] = {}
         self.deleted: dict[str, int] = {}
+        self.loop_variables: set[str] = set()
         self.words: set[str] = set()  # attributes and keyword arguments
         self._positions = itertools.count()
 
@@ -82,6 +83,11 @@ class Mentions:
                     self.deleted[node.id] = next(self._positions)
         elif isinstance(node, ast.Attribute):
             self.words.add(node.attr)
+        elif isinstance(node, ast.For):
+            self.loop_variables.update(
+                each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)
+            )
+            return [node.iter, node.target, *node.body, *node.orelse]
         elif isinstance(node, ast.Assign):
             return [node.value, *node.targets]
         elif isinstance(node, (ast.AnnAssign, ast.NamedExpr)):

@@ -44,8 +44,10 @@ def _record_use(history: History, touched: Touched, name: str, cell: int | None)
         usage.grew_in = []  # it drops things too, so it has a bound
     elif usage.used_in != cell:
         usage.uses_since_growth += 1
+    if name in touched.mentions.first_write:
+        usage.is_loop_variable = name in touched.mentions.loop_variables
     if not is_same:
-        usage.bound = history.tick
+        usage.bound, usage.bound_in = history.tick, cell
     usage.value, usage.used, usage.used_in = value, history.tick, cell
     usage.loaded_from |= name in touched.used and "load_state_dict" in words
 

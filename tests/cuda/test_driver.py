@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
+
+import pytest
 
 from support.gpu import CUDASIM
 from support.kernel import MIB
@@ -10,6 +13,7 @@ from support.kernel import MIB
 EVERYTHING = "%%memtrack\nnbmem.report(); nbmem.why(mib); nbmem.cleanup();"
 
 
+@pytest.mark.skipif(version("torch")[:5] != "2.14.", reason="cudasim's own figures are those of torch 2.14")
 def test_the_simulator_itself(simulated_environment):
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", str(CUDASIM / "selftest.py")]
     done = subprocess.run(command, env=os.environ | simulated_environment, capture_output=True, text=True)

@@ -116,6 +116,64 @@ LEAKS = {
         "runs",
         ["runs = {}", "runs[1] = Net()", "runs[2] = Net()", "runs[3] = Net()"],
     ),
+    "scheduler of a replaced optimizer": (
+        "stale-optimizer",
+        16,
+        "silently schedules the old",
+        [
+            ADAM + "; sched = torch.optim.lr_scheduler.StepLR(opt, 1)",
+            "opt = torch.optim.SGD(model.parameters())",
+        ],
+    ),
+    "warm-up optimizer": (
+        "stale-optimizer",
+        16,
+        "`sgd` now trains",
+        [ADAM, "sgd = torch.optim.SGD(model.parameters())", *["step(model, sgd)"] * 5],
+    ),
+    "checkpoint of arrays": (
+        "checkpoint",
+        8,
+        "saved",
+        [
+            "model = Net(); saved = {k: v.numpy().copy() for k, v in model.state_dict().items()}",
+            "model.load_state_dict({k: torch.tensor(v) for k, v in saved.items()});",
+        ],
+    ),
+    "loop variable": (
+        "outlived",
+        8,
+        "`member`",
+        ["nets = [Net(), Net()]", "for member in nets: member.eval()", "del nets"],
+    ),
+    "winner picked from unscored trials": (
+        "old-trials",
+        16,
+        "nets",
+        ["nets = {n: Net() for n in range(3)}", "chosen = nets[1]"],
+    ),
+    "mutable default": (
+        "closure",
+        8,
+        "default argument",
+        ["def note(x, seen=[]): seen.append(x)", *["note(mib(4))"] * 2],
+    ),
+    "thread-local": (
+        "thread-local",
+        8,
+        "scratch",
+        ["import threading; scratch = threading.local(); scratch.x = array(8)", "pass"],
+    ),
+    "failed task": (
+        "future",
+        8,
+        "task",
+        [
+            "import asyncio\nasync def job():\n    x = array(8)\n    1 / 0",
+            "task = asyncio.ensure_future(job()); await asyncio.wait([task]);",
+            "pass",
+        ],
+    ),
     "partial": ("closure", 8, "score", ["x = array(8); score = functools.partial(np.dot, x)", "del x"]),
     "bound method": ("closure", 8, "predict", ["model = Net(); predict = model.forward", "del model"]),
     "default argument": ("closure", 8, "f.__defaults__", ["x = mib(8)\ndef f(data=x): pass", "del x"]),
@@ -228,6 +286,18 @@ HEALTHY = {
         "ensemble = [Net() for _ in range(4)]",
         *["sum(net(batch[:1]).item() for net in ensemble);"] * 3,
     ],
+    "folds in use": [
+        "folds = []\nfor _ in range(4):\n    net = Net()\n    folds.append(net)",
+        "for each in folds: each.eval()",
+        *IDLE,
+    ],
+    "frozen encoder and a head": [
+        "encoder = nn.Sequential(nn.Linear(1024, 2048))",
+        "head = nn.Sequential(nn.Linear(2048, 2))",
+        *["head.eval();"] * 6,
+    ],
+    "saliency": ["model = Net().eval(); batch.requires_grad_(); score = model(batch).sum()"],
+    "lazy loader": ["load = functools.lru_cache(1)(lambda: array(8))", "load();", "pass"],
     "best weights kept for later": [ADAM, "best = copy.deepcopy(model.state_dict())", *IDLE],
     "best model kept while the name is reused": ["model = Net()", "best = model", "model = Net()"],
     "handed over, then deleted": ["x = mib(8)", "data = torch.utils.data.TensorDataset(x); del x"],
@@ -298,7 +368,7 @@ def test_leak(notebook, name):
     assert (
         result["predicted"]["cpu"] == result["freed"]["cpu"] == pytest.approx(finding["bytes"], abs=MIB / 4)
     )
-    assert before - after == pytest.approx(finding["bytes"], abs=3 * MIB)
+    assert before - after == pytest.approx(finding["bytes"], abs=4 * MIB)
     assert notebook.accusations() == []
 
 

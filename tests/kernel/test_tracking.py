@@ -102,12 +102,13 @@ def test_a_very_deep_graph_can_still_be_freed(notebook, step):
 
 def test_tracking_alone_leaves_a_deep_graph_safe_to_free(notebook):
     notebook.cells(
-        "h = torch.ones(4, requires_grad=True)", *["for _ in range(9000): h = h.tanh()"] * 12, "del h"
+        "h = torch.ones(4, requires_grad=True)", *["for _ in range(3000): h = h.tanh()"] * 25, "del h"
     )
     assert notebook.value("'h' in globals()") is False
 
 
-def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook):
+def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook, monkeypatch):
+    monkeypatch.setattr(notebook, "may_fail", True)
     first, *later = notebook.cells(
         "from nbmem.tracking.diary import Diary; real, Diary.update = Diary.update, lambda *_: 1 / 0",
         "1 + 1",

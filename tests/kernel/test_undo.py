@@ -179,6 +179,29 @@ def test_a_model_from_an_interrupted_function_is_recovered(notebook):
     notebook.run("assert recovered_adam.state[recovered_net.weight]['step'] == 1")
 
 
+def test_a_failed_functions_data_is_recovered_too(notebook):
+    code = """
+        def embed():
+            rows = (row for row in [mib(2)])
+            embeddings = [mib(2), np.full(2**18, 7)]
+            activation = mib(2).requires_grad_().exp()
+            embeddings.to_cvs()
+        embed()
+    """
+    notebook.run(code, raises=True)
+    assert "Freed 10 MiB" in notebook.run("%memclean").text
+    assert "Brought back recovered_embeddings." in notebook.run("%memundo").text
+    assert notebook.value("int(recovered_embeddings[1][-1])") == 7
+
+
+def test_a_sliding_window_is_saved_at_its_real_size(notebook):
+    notebook.run("x = np.lib.stride_tricks.sliding_window_view(np.arange(2**20), 64)")
+    assert notebook.value("nbmem.cleanup('x').saved") < 9 * MIB
+    notebook.cells(
+        "%memundo", "assert x.shape[1] == 64 and x[1000, 5] == 1005 and np.shares_memory(x[0], x[1])"
+    )
+
+
 LINKED = """
 model = nn.Linear(1024, 1024, bias=False)
 opt = torch.optim.SGD(model.parameters())

@@ -63,7 +63,8 @@ def test_pandas_and_object_arrays(script):
         boxes[1] = mib(2)
     """)
     assert sizes(script, "frame")[0] == pytest.approx(4, abs=0.01)
-    assert script.holders()["boxes"].retained == 2 * MIB + 16
+    boxes = script.holders()["boxes"]
+    assert (boxes.retained, boxes.at_least) == (2 * MIB + 16, True)
 
 
 def test_tensors_that_only_a_graph_holds(script):
@@ -71,6 +72,15 @@ def test_tensors_that_only_a_graph_holds(script):
     assert script.holders()["loss"].retained == 4 * MIB + 4
     script.run("loss.backward()")
     assert script.holders()["loss"].retained == 4
+
+
+def test_private_torch_attributes_are_still_there():
+    import torch
+
+    from nbmem.adapters import tensors
+
+    assert tensors.can_read_saved_tensors() or torch.__version__ < "2.8"
+    assert hasattr(torch._C, "_storage_Use_Count") and hasattr(torch._C.TensorBase, "_use_count")
 
 
 def test_a_long_graph_needs_no_recursion(script):

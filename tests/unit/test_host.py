@@ -89,6 +89,14 @@ def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, mon
     assert script.value("nbmem.cleanup('x')").freed["cpu"] == 4 * MIB
 
 
+@needs_glibc
+def test_pages_that_were_never_written_are_not_promised_back(script):
+    script.run("x = np.zeros(2**27)")
+    result = script.value("nbmem.cleanup('x', dry_run=True)")
+    assert result.predicted["cpu"] == 1024 * MIB
+    assert result.predicted_returned["cpu"] < malloc.cached() + 32 * MIB
+
+
 def _hold(nbytes, ready, done):
     own = b"x" * nbytes
     ready.wait()

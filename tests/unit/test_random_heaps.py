@@ -72,6 +72,13 @@ ORDINARY = [
     ("x", "boxed({x})"),
     ("x", "json.outside.append({x})"),
 ]
+SMALL_PINS = [
+    ("x", "{t}[0]"),
+    ("x", "[{a}[:2]]"),
+    ("x", "({t}[1], {m}(new()).tanh().sum())"),
+    ("x", "[{m}(new()).exp().mean() for _ in range(2)]"),
+    ("x", "train(nn.Linear(256, 256))"),
+]
 EXOTIC = [
     ("t", "checkpoint({m}, {t}, use_reentrant=False)"),
     ("t", "assigned({t})"),
@@ -224,4 +231,29 @@ def test_cleanup_frees_what_it_promised_and_undo_restores_it(new_script, heap):
         script.run("nbmem.undo()")
         assert script.value(f"digest([{', '.join(names)}])") == values
     finally:
+        tear_down(script)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@seed(4)
+@check(150)
+@given(heap=heaps(ORDINARY + SMALL_PINS * 3 + EXOTIC))
+def test_every_findings_action_frees_at_least_what_it_says(new_script, heap):
+    from nbmem.session import session
+
+    script = new_script()
+    try:
+        deaths, names = build(script, heap)
+        script.run(f"del {', '.join(names)}")
+        collect()
+        session.settings.threshold = 1024
+        for finding in script.value("nbmem.report()").findings:
+            if finding.action and finding.verdict != "cache":
+                script.names["finding"], before = finding, deaths.alive()
+                result = script.value("nbmem.cleanup(finding)")
+                assert result.predicted["cpu"] <= result.freed["cpu"]
+                assert "failed" not in " ".join(result.notes)
+                assert not result.steps or before - deaths.alive() >= finding.bytes
+    finally:
+        session.settings.threshold = 2**20
         tear_down(script)

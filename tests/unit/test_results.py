@@ -68,7 +68,8 @@ def every_result(script):
             odd = type(key, (), {})()
             odd.data = mib(2)
         report = nbmem.report()
-        results = [tracked.result, report, report.findings[0], nbmem.why(globals()[key][key])]
+        graph = next(each for each in report.findings if each.kind == 'graph')
+        results = [tracked.result, report, graph, nbmem.why(globals()[key][key])]
         results += [nbmem.cleanup(key, dry_run=True), nbmem.cleanup(key), nbmem.undo()]
     """)
     run = Cell(1, 0.5, ByName({"cpu": 0}), ByName({"cpu": 1}), ByName({"cpu": 2}), source=HOSTILE)
