@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbmem.api import Finding, NbmemError, Report, cells, cleanup, read_snapshot, report, track, undo, why
+    from nbmem.api import cells, cleanup, read_snapshot, report, track, undo, why
+    from nbmem.errors import NbmemError
+    from nbmem.records import Finding, Report
 
 __version__ = "0.1.0"
 __all__ = [

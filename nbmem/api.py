@@ -14,19 +14,6 @@ from nbmem.records import Cells, Cleanup, Explanation, Finding, Holder, Report, 
 from nbmem.render import shown
 from nbmem.session import session
 
-__all__ = [
-    "Finding",
-    "NbmemError",
-    "Report",
-    "cells",
-    "cleanup",
-    "read_snapshot",
-    "report",
-    "track",
-    "undo",
-    "why",
-]
-
 
 def report() -> Report:
     """Where all memory is now: `.devices`, `.holders` and `.findings`. It frees nothing.

@@ -15,7 +15,7 @@ from nbmem.cleaning import apply
 from nbmem.cleaning.plan import Plan, make_plan, plan_for_undo_leftovers
 from nbmem.cleaning.store import UndoStore
 from nbmem.findings.evidence import Evidence, told
-from nbmem.heap import inert
+from nbmem.heap import frames, inert
 from nbmem.history import History
 from nbmem.records import ByName, Cell, Cleanup, Explanation, Finding, Report, Tracked, Undo
 from nbmem.settings import Nbmem
@@ -60,16 +60,12 @@ class Session:
         """Answer a question from a fresh snapshot, which is gone when this returns or raises."""
         self.before_look()
         self.looks += 1
-        with _holding_nothing(), scan.holding_still():
-            return question(
-                Survey(
-                    Evidence(
-                        scan.scan(self.scope(), self.history, subject, own_references),
-                        self.history,
-                        self.settings.threshold,
-                    )
-                )
-            )
+        with holding_nothing(), scan.holding_still():
+            return question(self._survey(subject, own_references))
+
+    def _survey(self, subject: list[object] | None, own_references: int) -> Survey:
+        snapshot = scan.scan(self.scope(), self.history, subject, own_references)
+        return Survey(Evidence(snapshot, self.history, self.settings.threshold))
 
     def report(self) -> Report:
         return self.look(Survey.report)
@@ -102,20 +98,14 @@ class Session:
     def why_finding(self, finding: Finding) -> Explanation:
         def explain(survey: Survey) -> Explanation:
             diagnosis = survey.diagnosis_for(finding)
-            note = (
-                diagnosis.summary
-                if diagnosis
-                else finding.summary
-                if finding.verdict == "cache"
-                else "It no longer applies."
-            )
-            return holders.explain(
-                survey.evidence,
-                f"finding {finding.number}",
-                None,
-                (diagnosis and diagnosis.buffers) or set(),
-                note,
-            )
+            if diagnosis:
+                buffers, note = diagnosis.buffers or set(), diagnosis.summary
+            else:
+                buffers, note = (
+                    set(),
+                    finding.summary if finding.verdict == "cache" else "It no longer applies.",
+                )
+            return holders.explain(survey.evidence, f"finding {finding.number}", None, buffers, note)
 
         return self.look(explain)
 
@@ -170,9 +160,8 @@ class Session:
             if dry_run:
                 return result, None
             saved, problems = self._carry_out(plan, survey)
-            return dataclasses.replace(result, saved=saved, notes=(*result.notes, *problems)), apply.Scales(
-                survey.heap, plan.allocates
-            )
+            result = dataclasses.replace(result, saved=saved, notes=(*result.notes, *problems))
+            return result, apply.Scales(survey.heap, plan.allocates)
 
         result, scales = self.look(act)
         if scales is None:
@@ -206,22 +195,21 @@ class Session:
             apply.collect()
 
     def undo(self) -> Undo:
-        with _holding_nothing():
+        with holding_nothing():
             return self.store.undo(self.scope().namespace)
 
 
 @contextlib.contextmanager
-def _holding_nothing() -> Iterator[None]:
+def holding_nothing() -> Iterator[None]:
     """An exception's traceback would keep the snapshot, and so everything, alive."""
     try:
         yield
     except BaseException as error:
-        link: BaseException | None = error
-        while link is not None and link.__traceback__ is not None:
-            if link is error or link.__traceback__.tb_frame.f_globals.get("__name__", "").startswith(
-                "nbmem."
-            ):
-                traceback.clear_frames(link.__traceback__)
+        traceback.clear_frames(error.__traceback__)
+        link = error.__context__
+        # Stop at an exception that the user is handling: its frames are not nbmem's to clear.
+        while link and link.__traceback__ and frames.is_own(link.__traceback__.tb_frame):
+            traceback.clear_frames(link.__traceback__)
             link = link.__context__
         raise
 

@@ -23,6 +23,7 @@ from nbmem.records import Finding
 from nbmem.survey import Survey
 
 KEPT_FOR_UNDO = "<kept for undo>"
+_NO_NODE = -1
 
 
 @dataclass
@@ -62,11 +63,9 @@ def make_plan(survey: Survey, targets: Sequence[str | Finding], stale: bool, und
 def plan_for_undo_leftovers(evidence: Evidence) -> Plan:
     """Move to disk what only the undo stack still holds."""
     heap = evidence.heap
-    plan = Plan(
-        changes=with_disposables(
-            evidence, heap.sure(heap.buffers_by_mask.get(heap.mask_of(Kind.UNDO) or -1, ())), [Kind.UNDO]
-        )
-    )
+    only_undo = heap.mask_of(Kind.UNDO)
+    buffers = heap.sure(heap.buffers_by_mask.get(only_undo, ())) if only_undo else set()
+    plan = Plan(changes=with_disposables(evidence, buffers, [Kind.UNDO]))
     _predict(plan, evidence, undo=True)
     return plan
 
@@ -89,11 +88,9 @@ def _add_names(plan: Plan, evidence: Evidence, removed: list[str]) -> None:
     for name in removed:
         plan.changes += map(changes.drop_root, _roots_named(evidence, name))
     plan.steps.append(f"Remove {wording.listing(removed, 6)}")
-    buffers = evidence.heap.freed(
-        Cut.join(
-            cut_of(plan.changes), evidence.heap.cut_of(o for o in evidence.heap.owners if o.kind is Kind.UNDO)
-        )
-    )
+    heap = evidence.heap
+    undo_roots = heap.cut_of(owner for owner in heap.owners if owner.kind is Kind.UNDO)
+    buffers = heap.freed(Cut.join(_cut(plan), undo_roots))
     plan.changes += with_disposables(evidence, buffers, [Kind.UNDO])
 
 
@@ -105,7 +102,7 @@ def _roots_named(evidence: Evidence, name: str) -> list[Root]:
     if name in scope.namespace:
         if scope.shell is not None and name in scope.shell.user_ns_hidden:
             raise NbmemError(f"{name} belongs to IPython. To drop old outputs, run %memclean with no target.")
-        return [Root(Owner(Kind.NAME, name), name, -1, Slot(scope.namespace, name))]  # a number, say
+        return [Root(Owner(Kind.NAME, name), name, _NO_NODE, Slot(scope.namespace, name))]  # a number, say
     if Owner(Kind.LOCAL, name) in heap.roots_of:
         raise NbmemError(
             f"{name} is a local variable, which only its own function can remove: use del {name}."
@@ -120,11 +117,15 @@ def _roots_named(evidence: Evidence, name: str) -> list[Root]:
     )
 
 
+def _cut(plan: Plan) -> Cut:
+    cut = cut_of(plan.changes)
+    return Cut(frozenset(root for root in cut.roots if root.node != _NO_NODE), cut.edges, cut.kept)
+
+
 def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
     heap = evidence.heap
     plan.changes = list({change.cut: change for change in plan.changes}.values())
-    cut = cut_of(plan.changes)
-    cut = Cut(frozenset(root for root in cut.roots if root.node >= 0), cut.edges, cut.kept)
+    cut = _cut(plan)
     plan.doomed = heap.doomed(cut)
     plan.restores = [restore for change in plan.changes for restore in change.restores]
     if undo:

@@ -126,6 +126,8 @@ class Evidence(Inventory):
             for root in self.heap.roots
             if root.owner.kind not in (*DISPOSABLE, Kind.CYCLE, Kind.NATIVE)
         ]
+        # A TorchScript module holds its parameters in C++.
+        starts += (r.node for r in self.heap.roots if r.owner.kind is Kind.NATIVE and r.node in self.tensors)
         return reach(starts, self.heap.kids, avoid=self.optimizers | self.graph_nodes)
 
     @cached_property

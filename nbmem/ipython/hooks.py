@@ -15,7 +15,7 @@ from typing import Any
 from nbmem import render
 from nbmem.errors import NbmemError
 from nbmem.records import Cell, Holder, Tracked
-from nbmem.session import Baseline, Session
+from nbmem.session import Baseline, Session, holding_nothing
 from nbmem.tracking.diary import Diary
 from nbmem.tracking.gauge import Gauge
 from nbmem.tracking.mentions import Mentions
@@ -38,7 +38,8 @@ def comment_out_memtrack(lines: list[str]) -> list[str]:
     return ["# %%memtrack\n", *(line.removeprefix(indent) for line in lines[1:])]
 
 
-comment_out_memtrack.has_side_effects = True  # type: ignore[attr-defined]  # so a terminal waits for a blank line
+# Keeps it out of IPython's completeness check, so that a terminal still waits for the rest of the cell.
+comment_out_memtrack.has_side_effects = True  # type: ignore[attr-defined]
 
 
 def asks_for_tracking(source: str) -> bool:
@@ -99,7 +100,8 @@ class CellHooks:
     @contextlib.contextmanager
     def _guarded(self, step: str) -> Iterator[None]:
         try:
-            yield
+            with holding_nothing():
+                yield
         except Exception as error:
             if step not in self._warned:
                 self._warned.add(step)

@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,7 @@ def _one_line_errors() -> Iterator[None]:
 
 def _parse(magic: str, line: str, takes_targets: bool = False) -> tuple[set[str], list[str]]:
     """The flags and the other words. Commas between words and a closing comment are fine."""
-    words = line.partition(" #")[0].replace(",", " ").split() if not line.lstrip().startswith("#") else []
+    words = re.sub(r"#(?!\d).*", "", line).replace(",", " ").split()  # `#2` is a finding, as displayed
     allowed = FLAGS[magic]
     for word in words:
         if word not in allowed and (word.startswith("-") or not takes_targets):

@@ -350,6 +350,10 @@ HEALTHY = {
         *IDLE,
     ],
     "layer used in two ways": ["model = Net(); nn.utils.parametrizations.weight_norm(model.body);", *IDLE],
+    "scripted, in training": [
+        "model = torch.jit.trace(Net(), batch[:1]); opt = torch.optim.Adam(model.parameters())",
+        *["step(model, opt)"] * 2,
+    ],
     "scripted": ["model = torch.jit.trace(Net(), batch[:1])", *IDLE],
 }
 

@@ -94,7 +94,7 @@ def test_removing_a_name_leaves_its_aliases(notebook):
 
 def test_a_number_means_the_finding_that_was_last_shown(notebook):
     notebook.cells("first = mib(64)[:1]", "%memreport", "second = mib(128)[:1]", "unseen = nbmem.report()")
-    assert "Freed 64 MiB" in notebook.run("%memclean 1").text
+    assert "Freed 64 MiB" in notebook.run("%memclean #1").text
     assert "no longer applies" in notebook.run("%memclean 1").text
     assert notebook.value("second.untyped_storage().nbytes()") == 128 * MIB
     notebook.run("nbmem.report()")

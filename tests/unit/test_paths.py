@@ -44,6 +44,11 @@ def test_the_path_to_an_expression_is_that_expression(script, code, path):
     assert script.value(f"nbmem.why({path})").paths[0].path == path
 
 
+def test_the_holder_of_a_named_object_points_inside_it(script):
+    script.run("config = {'small': mib(1), 'large': [mib(4)]}")
+    assert script.value("nbmem.why(config)").note == "Its largest buffer is `config['large'][0]`."
+
+
 def test_every_holder_is_listed_with_what_it_would_free(script):
     script.run("t = mib(4); twice = {'a': t, 'b': t, 'c': mib(2)}; view = t.detach()[:5]")
     why = script.value("nbmem.why(t)")
