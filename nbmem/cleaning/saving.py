@@ -7,9 +7,11 @@ import types
 import weakref
 from typing import IO, Any
 
+from nbmem.actions.restores import Restore
 from nbmem.adapters import arrays, tensors
 from nbmem.adapters.inventory import CONTAINERS, Inventory
 from nbmem.cleaning import rebuild, rebuild_data, streams
+from nbmem.errors import NbmemError
 from nbmem.heap import inert
 
 _LONG = 1000  # a container this long is worth writing out even if it holds no buffer
@@ -31,6 +33,7 @@ class Saver(pickle.Pickler):
         self._data, self._inventory, self._heap, self._progress = data, inventory, inventory.heap, progress
         self._streamed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self._weak_targets: dict[int, Any] = {}
+        self._left_to_pickle = -1  # the last node that had no recipe: the culprit if pickling fails
         self._written = self._choose(doomed)
 
     def _choose(self, doomed: set[int]) -> set[int]:
@@ -52,6 +55,16 @@ class Saver(pickle.Pickler):
             chosen |= above
             waiting += above
         return chosen
+
+    def save_all(self, restores: list[Restore]) -> None:
+        try:
+            self.dump(restores)
+        except (TypeError, pickle.PicklingError) as error:
+            if self._left_to_pickle not in self._heap.masks:
+                raise
+            path = self._inventory.snapshot.paths.to(self._left_to_pickle)
+            reason = str(error).partition("\n")[0][:200]
+            raise NbmemError(f"{path} cannot be saved for undo ({reason})") from None
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
         if type(obj) is rebuild_data.Streamed:
@@ -99,7 +112,11 @@ class Saver(pickle.Pickler):
             return rebuild_data.array_recipe(obj, self._lender_of) or NotImplemented
         if arrays.is_pandas(obj):
             return rebuild_data.table_recipe(obj) if arrays.is_table(obj) else NotImplemented
-        return (id(obj) in self._heap.index and rebuild.recipe_for(obj)) or NotImplemented
+        node = self._heap.index.get(id(obj))
+        if node is not None and (recipe := rebuild.recipe_for(obj)):
+            return recipe
+        self._left_to_pickle = -1 if node is None else node
+        return NotImplemented
 
 
 def _is_storage(obj: object) -> bool:

@@ -122,7 +122,7 @@ class UndoStore:
             saved.files.append(tempfile.NamedTemporaryFile(dir=place, suffix=suffix, delete=False))  # noqa: SIM115
         with _progress_bar("Saving for undo", expected) as advance:
             saver = Saver(saved.files[0], saved.files[1], inventory, plan.doomed, advance)
-            saver.dump(plan.restores)
+            saver.save_all(plan.restores)
         for file in saved.files:
             file.flush()
             os.fsync(file.fileno())  # a full disk may say so only now

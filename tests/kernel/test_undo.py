@@ -245,8 +245,8 @@ def assert_refused(notebook, message):
 
 
 def test_an_unpicklable_object_stops_the_cleanup(notebook):
-    notebook.run("y = mib(4); x = (row for row in [mib(4)])")
-    assert_refused(notebook, "generator")
+    notebook.run("y = mib(4); x = {'rows': (row for row in [mib(4)])}")
+    assert_refused(notebook, "x['rows'] cannot be saved for undo (cannot pickle 'generator' object)")
     assert saved_files(notebook) == []
     assert "Freed 8.0 MiB" in notebook.run("%memclean x y --no-undo").text
 
