@@ -1,4 +1,4 @@
-"""The one exception that nbmem raises on purpose."""
+"""The exceptions that nbmem raises on purpose."""
 
 from __future__ import annotations
 
@@ -8,6 +8,13 @@ from collections.abc import Iterable
 
 class NbmemError(ValueError):
     """A request that nbmem cannot carry out. The message is one line and names the remedy."""
+
+
+class CannotSave(NbmemError):
+    """A cleanup was refused because there would have been no way back."""
+
+    def __str__(self) -> str:
+        return f"Nothing was removed: {self.args[0]}. To go ahead with no way back, add --no-undo."
 
 
 def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:

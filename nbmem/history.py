@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbmem.records import Cell
+from nbmem.records import Cell, Curve
 
 MOST_CELLS = 10_000
+_MOST_CURVES = 12
 Span = tuple[int | None, int | None]  # the first and the last of some cells
 
 
@@ -101,12 +102,14 @@ class Departure(NamedTuple):
     deleted: bool  # or else rebound
     cell: int | None
     heirs: frozenset[str]  # names that took the buffers over in that cell, or used them afterwards in it
+    in_panel: bool = False  # a button removed it, after `cell`
 
 
 @dataclass
 class History:
     births: Births = field(default_factory=Births)
     cells: deque[Cell] = field(default_factory=lambda: deque(maxlen=MOST_CELLS))
+    curves: deque[Curve] = field(default_factory=lambda: deque(maxlen=_MOST_CURVES))
     names: dict[str, Usage] = field(default_factory=dict)
     departures: deque[Departure] = field(default_factory=lambda: deque(maxlen=200))
     tick: int = 0  # finished cells, not counting those that only asked nbmem something

@@ -15,6 +15,7 @@ from nbmem.history import Span
 from nbmem.records import ByName, Explanation, Holder, HoldingPath
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
+_REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
 _MOST_PATHS = 200
 
 
@@ -106,6 +107,7 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
     heap, reachable = inventory.heap, tally.roles.total()
     what = "unreachable objects" if owner is GARBAGE else inventory.describe(heap.roots_of[owner][0].node)
     what = "what a saved cleanup refers to" if owner.kind is Kind.UNDO else what
+    type_name, usage = what, inventory.snapshot.history.names.get(owner.name)
     roles = [(role, nbytes) for role, nbytes in tally.roles.most_common() if nbytes * 50 >= reachable]
     if len(roles) > 1:
         what += ": " + ", ".join(f"{wording.size(nbytes)} {role}" for role, nbytes in roles)
@@ -128,7 +130,19 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
         _made_in=made_in(dates),
         _shared_with=tuple(partners[:8]),
         _mapped=tally.mapped,
+        _type=type_name,
+        _used_in=usage.used_in if usage else None,
+        _binding=binding(inventory, owner),
     )
+
+
+def binding(inventory: Inventory, owner: Owner) -> tuple[int, int] | None:
+    """What a removable holder is bound to. Ids get reused, so the time of binding is part of it."""
+    roots = inventory.heap.roots_of.get(owner)
+    if owner.kind not in _REMOVABLE or not roots or not roots[0].slot:
+        return None
+    usage = inventory.snapshot.history.names.get(owner.name)
+    return id(inventory.objects[roots[0].node]), usage.bound if usage else 0
 
 
 def explain(

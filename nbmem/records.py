@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
 _DISPLAY_ONLY = {"display_only": True}
+NO_NAME = "<no name>"  # stands for outputs, tracebacks and whatever else holds memory unnamed
 
 
 class ByName(Mapping[str, Value]):
@@ -110,6 +111,10 @@ class Holder(Record):
     _made_in: str = field(default="", metadata=_DISPLAY_ONLY)
     _mapped: int = field(default=0, metadata=_DISPLAY_ONLY)
     _shared_with: tuple[str, ...] = field(default=(), metadata=_DISPLAY_ONLY)
+    _type: str = field(default="", metadata=_DISPLAY_ONLY)
+    _used_in: int | None = field(default=None, metadata=_DISPLAY_ONLY)
+    # Changes when the name gets a new value. None for a holder that cleanup cannot remove.
+    _binding: tuple[int, int] | None = field(default=None, metadata=_DISPLAY_ONLY, compare=False)
 
 
 @dataclass(frozen=True)
@@ -136,6 +141,7 @@ class Finding(Result):
     number: int = 0
     _buffers: int = field(default=0, metadata=_DISPLAY_ONLY)
     _subject: str = field(default="", metadata=_DISPLAY_ONLY)
+    _stale: bool = field(default=False, metadata=_DISPLAY_ONLY)  # about a stale model or optimizer
 
     @property
     def _identity(self) -> tuple[str, str]:
@@ -190,6 +196,15 @@ class Cell(Result):
     peak_at_least: tuple[str, ...] = ()  # devices whose peak was sampled, and may have been higher
     failed: bool = False
     source: str = ""  # the first line
+    # Bytes by (name, device) when it ended, for the largest names.
+    _held: Mapping[tuple[str, str], int] = field(default_factory=dict, metadata=_DISPLAY_ONLY, compare=False)
+
+
+class Curve(NamedTuple):
+    """How one cell's memory moved. Each point is (seconds since its start, bytes by device)."""
+
+    cell: int | None
+    points: tuple[tuple[float, Mapping[str, int]], ...]
 
 
 class Cells(Result, tuple[Cell, ...]):

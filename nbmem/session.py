@@ -12,10 +12,12 @@ from nbmem import holders
 from nbmem.adapters import scan
 from nbmem.adapters.scope import Scope
 from nbmem.cleaning import apply
-from nbmem.cleaning.plan import Plan, make_plan, plan_for_undo_leftovers
+from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers
 from nbmem.cleaning.store import UndoStore
+from nbmem.errors import NbmemError
 from nbmem.findings.evidence import Evidence, told
 from nbmem.heap import frames, inert
+from nbmem.heap.paths import GARBAGE
 from nbmem.history import History
 from nbmem.records import ByName, Cell, Cleanup, Explanation, Finding, Report, Tracked, Undo
 from nbmem.settings import Nbmem
@@ -69,6 +71,35 @@ class Session:
 
     def report(self) -> Report:
         return self.look(Survey.report)
+
+    def report_and_forecast(self) -> tuple[Report, int]:
+        """A report, and how many bytes of buffers its safe findings would free together."""
+
+        def both(survey: Survey) -> tuple[Report, int]:
+            report = survey.report()
+            safe = [finding for finding in report.findings if finding.safe and finding.verdict != "cache"]
+            if not safe:
+                return report, 0
+            plan = make_plan(survey, safe, stale=False, undo=True)
+            return report, survey.heap.size(plan.buffers) - plan.allocates.total()
+
+        return self.look(both)
+
+    def why_holder(self, name: str) -> Explanation:
+        """For a row of a report: who else holds it, and what it holds."""
+
+        def explain(survey: Survey) -> Explanation:
+            evidence, heap = survey.evidence, survey.heap
+            if name == GARBAGE.name:
+                return holders.explain(evidence, name, None, heap.garbage())
+            owner = next((owner for owner in heap.owners if owner.name == name), None)
+            if owner is None:
+                raise NbmemError(f"`{name}` no longer holds any memory.")
+            nodes = [root.node for root in heap.roots_of[owner] if root.node in heap.masks]
+            buffers = set[int]().union(*map(evidence.own_buffers, set(nodes)))
+            return holders.explain(evidence, name, nodes[0], buffers)
+
+        return self.look(explain)
 
     def why(self, subject: list[object], title: str = "", own_references: int = 0) -> Explanation:
         def explain(survey: Survey) -> Explanation:
@@ -142,7 +173,7 @@ class Session:
 
     def cleanup(
         self,
-        targets: Sequence[str | Finding],
+        targets: Sequence[Target],
         stale: bool,
         dry_run: bool,
         undo: bool,

@@ -36,6 +36,7 @@ class Snapshot:
     lenders: dict[int, int]  # node -> the node whose memory it borrows
     live_pools: set[tuple[int, ...]]
     subject: int | None
+    history: History
 
 
 @contextlib.contextmanager
@@ -70,7 +71,7 @@ def scan(
     heap = Heap(walk, buffers.resolve(walk, climb.lenders, readable), pinned, subject_node)
     births = _date(walk, climb.lenders, history)
     paths = Paths(heap, spelling.cost, spelling.shorten)
-    return Snapshot(scope, heap, paths, births, climb.lenders, live_pools, subject_node)
+    return Snapshot(scope, heap, paths, births, climb.lenders, live_pools, subject_node, history)
 
 
 def _add_roots(walk: Walk, scope: Scope) -> None:

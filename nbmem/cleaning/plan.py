@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nbmem import wording
+from nbmem import holders, wording
 from nbmem.actions import changes
 from nbmem.actions.changes import Change
 from nbmem.actions.restores import IntoSlot, Restore
@@ -19,11 +19,12 @@ from nbmem.heap import inert
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Cut, Kind, Owner, Root
 from nbmem.heap.walk import reach
-from nbmem.records import Finding
+from nbmem.records import Finding, Holder
 from nbmem.survey import Survey
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1
+Target = str | Finding | Holder
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Plan:
         self.changes += diagnosis.changes
 
 
-def make_plan(survey: Survey, targets: Sequence[str | Finding], stale: bool, undo: bool) -> Plan:
+def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool) -> Plan:
     plan, evidence = Plan(), survey.evidence
     for diagnosis in survey.diagnoses if stale or not targets else ():
         if diagnosis.action and (diagnosis.safe or (stale and diagnosis.stale and diagnosis.changes)):
@@ -52,6 +53,7 @@ def make_plan(survey: Survey, targets: Sequence[str | Finding], stale: bool, und
         if isinstance(finding, Finding):
             _add_finding(plan, survey, finding)
     removed = [target for target in dict.fromkeys(targets) if isinstance(target, str)]
+    removed += [row.name for row in targets if isinstance(row, Holder) and _is_as_shown(plan, evidence, row)]
     if removed:
         _add_names(plan, evidence, removed)
     _predict(plan, evidence, undo)
@@ -76,12 +78,22 @@ def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
     if finding.verdict == "cache":
         return  # every cleanup empties the caches
     diagnosis = survey.diagnosis_for(finding)
+    what = f"Finding {finding.number} ({finding.action.label})" if finding.number else finding.action.label
     if diagnosis is None:
-        plan.notes.append(
-            f"Finding {finding.number} ({finding.action.label}) no longer applies, so it was left alone."
-        )
+        plan.notes.append(f"{what} no longer applies, so it was left alone.")
+    elif finding.action.lossless > diagnosis.lossless or finding.safe > diagnosis.safe:
+        plan.notes.append(f"{what} would now remove more than was shown, so it was left alone.")
     else:
         plan.add(diagnosis)
+
+
+def _is_as_shown(plan: Plan, evidence: Evidence, row: Holder) -> bool:
+    """A click may have waited for a cell that gave the name a new value."""
+    owners = (owner for owner in evidence.heap.owners if owner.name == row.name)
+    if any(holders.binding(evidence, owner) == row._binding for owner in owners):
+        return True
+    plan.notes.append(f"`{row.name}` has changed since it was shown, so it was left alone.")
+    return False
 
 
 def _add_names(plan: Plan, evidence: Evidence, removed: list[str]) -> None:

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +21,7 @@ from nbmem.cleaning.apply import uninterrupted
 from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.streams import Progress
-from nbmem.errors import NbmemError
+from nbmem.errors import CannotSave, NbmemError
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Kind, Owner
 from nbmem.records import Undo
@@ -47,8 +47,13 @@ class Saved:
                 os.unlink(file.name)
 
 
+def _print_progress(line: str | None) -> None:
+    """None ends the bar."""
+    print("\n" if line is None else f"\r{line}", end="", flush=True)
+
+
 @contextlib.contextmanager
-def _progress_bar(label: str, total: int) -> Iterator[Progress]:
+def _progress_bar(label: str, total: int, show: Callable[[str | None], None]) -> Iterator[Progress]:
     done, shown = 0, -1
 
     def advance(nbytes: int) -> None:
@@ -57,24 +62,30 @@ def _progress_bar(label: str, total: int) -> Iterator[Progress]:
         filled = min(20, 20 * done // max(1, total))
         if total >= _LONG_ENOUGH_FOR_A_BAR and filled > shown:
             shown = filled
-            print(f"\r{label} {wording.size(total)} [{'#' * filled:<20}]", end="", flush=True)
+            show(f"{label} {wording.size(total)} [{'#' * filled:<20}]")
 
     try:
         yield advance
         advance(total)
     finally:
         if shown >= 0:
-            print(flush=True)
+            show(None)
 
 
 class UndoStore:
     def __init__(self) -> None:
         self.stack: list[Saved] = []
+        self.show_progress: Callable[[str | None], None] = _print_progress
         self._folders: dict[str, Path] = {}
 
     @property
     def depth(self) -> int:
         return sum(not saved.continues for saved in self.stack)
+
+    @property
+    def top(self) -> str | None:
+        """Identifies the cleanup that `undo` would take back."""
+        return next((saved.files[0].name for saved in reversed(self.stack) if not saved.continues), None)
 
     def entries(self) -> Iterator[Entry]:
         """The stack's own references, so that reports show them like anybody else's."""
@@ -96,9 +107,7 @@ class UndoStore:
             reason = (
                 str(error) if isinstance(error, NbmemError) else f"saving for undo failed ({_brief(error)})"
             )
-            raise NbmemError(
-                f"Nothing was removed: {reason}. To go ahead with no way back, add --no-undo."
-            ) from None
+            raise CannotSave(reason) from None
         return saved
 
     def _write(self, saved: Saved, plan: Plan, inventory: Inventory, settings: Nbmem) -> None:
@@ -120,7 +129,7 @@ class UndoStore:
             )
         for suffix in (".objects", ".data"):
             saved.files.append(tempfile.NamedTemporaryFile(dir=place, suffix=suffix, delete=False))  # noqa: SIM115
-        with _progress_bar("Saving for undo", expected) as advance:
+        with _progress_bar("Saving for undo", expected, self.show_progress) as advance:
             saver = Saver(saved.files[0], saved.files[1], inventory, plan.doomed, advance)
             saver.save_all(plan.restores)
         for file in saved.files:
@@ -146,7 +155,7 @@ class UndoStore:
         saved.files[0].seek(0)
         try:
             with (
-                _progress_bar("Restoring", saved.nbytes) as advance,
+                _progress_bar("Restoring", saved.nbytes, self.show_progress) as advance,
                 tensors.quietly(),
                 tensors.plainly(),
             ):

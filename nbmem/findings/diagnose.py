@@ -21,6 +21,7 @@ from nbmem.findings import (
 )
 from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding
 from nbmem.findings.remedies import with_disposables
+from nbmem.heap import patience
 from nbmem.heap.terms import Kind
 from nbmem.holders import main_cell
 from nbmem.records import Action, Finding
@@ -51,6 +52,7 @@ _MOST_PATHS = 6
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
     found = []
     for rule in RULES:
+        patience.checkpoint()
         for diagnosis in _guarded(rule, evidence):
             if diagnosis.buffers is None:
                 diagnosis.buffers = evidence.freed(cut_of(diagnosis.changes))
@@ -117,6 +119,7 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
             action=Action(diagnosis.action, diagnosis.lossless) if has_action else None,
             _buffers=len(buffers),
             _subject=diagnosis.subject,
+            _stale=diagnosis.stale or diagnosis.kind in ("stale-model", "stale-optimizer", "optimizer-state"),
         )
 
 

@@ -210,6 +210,8 @@ def told(departure: Departure | None) -> str:
     if departure is None:
         return ""
     where = "" if departure.cell is None else f" in cell {departure.cell}"
+    if departure.in_panel:
+        return f" You freed `{departure.name}` in the panel."
     return f" You {'deleted' if departure.deleted else 'replaced'} `{departure.name}`{where}."
 
 

@@ -13,12 +13,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, compress, filterfalse, repeat, starmap, tee
 from typing import Any
 
+from nbmem.heap import patience
+
 _FEW = 24  # `gc.get_referrers` slows down with each target; beyond this many, one set lookup is faster
 _UNTRACKED_CONTAINERS = frozenset(map(id, (dict, tuple)))
 
 
 def _select(pipeline: Callable[[list[Any]], Iterable[Any]]) -> list[Any]:
     """Run a lazy `pipeline` of built-in iterators over the list of all tracked objects."""
+    patience.checkpoint()
     everything: list[Any] = []
     found: list[Any] = []
     fill = map(everything.extend, starmap(gc.get_objects, [()]))
@@ -43,6 +46,7 @@ def instances(type_ids: Collection[int]) -> list[Any]:
 def referrers(targets: list[Any]) -> list[Any]:
     """The objects that the collector knows to refer to one of `targets`."""
     if len(targets) <= _FEW:
+        patience.checkpoint()
         arguments = tuple(targets)
         return [obj for obj in gc.get_referrers(*arguments) if obj is not targets and obj is not arguments]
     ids = set(map(id, targets))

@@ -6,7 +6,7 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from nbmem.heap import cycles, inert
+from nbmem.heap import cycles, inert, patience
 from nbmem.heap.terms import Buffer, Cut, Kind, Owner, Root
 from nbmem.heap.walk import Walk, invert, reach
 
@@ -25,7 +25,9 @@ class Heap:
         self.parents = invert(self.kids)
         self._pinned = pinned
         relevant = reach([*buffers, *([] if subject is None else [subject])], self.parents)
+        patience.checkpoint()
         groups = cycles.components(relevant, self.kids, self.parents)
+        patience.checkpoint()
         self.loops = cycles.uncollectable(groups, self.kids, self.hidden_edges)
 
         self.roots = list(walk.roots)

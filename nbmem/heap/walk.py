@@ -10,7 +10,7 @@ from gc import get_referents
 from itertools import chain
 from typing import Any
 
-from nbmem.heap import inert
+from nbmem.heap import inert, patience
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Extent, Owner, Reader, Root, Unwalked
 
@@ -89,6 +89,8 @@ class Walk(Unwalked):
         try:
             while len(kids) < len(objects):
                 node = len(kids)
+                if not node % _CHUNK:
+                    patience.checkpoint()
                 referents = self._referents(node)
                 kids.append([kid for kid in map(add, referents) if kid is not None])
                 if node in self.readers and node not in self.skipped:
@@ -149,6 +151,7 @@ class Walk(Unwalked):
         """Skip stretches of plain data, such as a list of a million token lists, at the speed of C."""
         kept, floor = [], self.budget / 2 if self.budget < float("inf") else 0
         for start in range(0, len(referents), _CHUNK):
+            patience.checkpoint()
             chunk = referents[start : start + _CHUNK]
             if self.budget < floor or not self._is_barren(chunk):
                 kept += chunk
@@ -179,6 +182,7 @@ class Walk(Unwalked):
         objects, probe = self.objects, [object()]
         own = sys.getrefcount(probe[0])
         extra = {}
+        patience.checkpoint()
         for node in range(len(objects)) if nodes is None else nodes:
             holders = sys.getrefcount(objects[node]) - own
             if node in self.readers:

@@ -8,12 +8,13 @@ import itertools
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbmem import render
 from nbmem.errors import NbmemError
+from nbmem.ipython.watcher import Watcher
 from nbmem.records import Cell, Holder, Tracked
 from nbmem.session import Baseline, Session, holding_nothing
 from nbmem.tracking.diary import Diary
@@ -49,6 +50,11 @@ def asks_for_tracking(source: str) -> bool:
     )
 
 
+def _first_line(source: str) -> str:
+    lines = (line.strip() for line in source.splitlines() if line.strip() and not _MEMTRACK.fullmatch(line))
+    return next(lines, "")[:60]
+
+
 def _running_count(shell: Any) -> int:
     """IPython 9 has moved its counter on before a cell starts, which shows in its stored inputs."""
     count: int = shell.execution_count
@@ -68,8 +74,12 @@ class _Run:
 class CellHooks:
     def __init__(self, shell: Any, session: Session) -> None:
         self.summarise_every_cell = False
+        self.watchers: list[Watcher] = []
+        self.is_running = False  # whether a cell is, `await` included
         self._shell, self._session, self._diary = shell, session, Diary(session.history)
         self._run: _Run | None = None
+        self._info: Any = None  # IPython's description of the outermost running cell
+        self._last_cell: int | None = None
         self._last_look: int | None = None
         self._warned: set[str] = set()
 
@@ -96,6 +106,13 @@ class CellHooks:
         if self._run:
             self._run.gauge.stop()
         self._run, self._session.cell, self._session.before_look = None, None, lambda: None
+        self._tell(lambda watcher: watcher.close())
+        self.watchers.clear()
+
+    def _tell(self, news: Callable[[Watcher], None]) -> None:
+        for watcher in list(self.watchers):
+            with self._guarded(watcher.job):
+                news(watcher)
 
     @contextlib.contextmanager
     def _guarded(self, step: str) -> Iterator[None]:
@@ -118,20 +135,37 @@ class CellHooks:
         return tree
 
     def before_cell(self, info: Any) -> None:
+        if self.is_running and not info.store_history:
+            return  # a magic such as %%capture is running its body
+        if not self.is_running:
+            self._tell(lambda watcher: watcher.before_cell())
         with self._guarded("start tracking"):
-            if self._run and not info.store_history:
-                return  # a magic such as %%capture is running its body
+            self.is_running, self._info = True, info
             if self._run:
                 self._run.gauge.stop()
             self._open(info, _running_count(self._shell))
 
     def _open(self, info: Any, number: int | None) -> None:
         session, baseline = self._session, None
+        self.is_running, self._info = True, info
         self._run, session.cell = None, number if info.store_history else None
+        self._last_cell = session.cell or self._last_cell
         if asks_for_tracking(info.raw_cell):
             with self._guarded("track this cell"):
                 baseline = session.start_tracking()
         self._run = _Run(info, session.looks, baseline.gauge if baseline else Gauge(), baseline)
+        self._tell(lambda watcher: watcher.cell_started(session.cell, _first_line(info.raw_cell)))
+        self._run.gauge.on_sample = lambda gauge: self._tell(lambda watcher: watcher.sampled(gauge))
+
+    def note_changes_between_cells(self) -> None:
+        """Take in what a button has just removed or brought back, so that the next cell is not blamed."""
+        with self._guarded("date new buffers"):
+            departures = self._session.history.departures
+            earlier = list(departures)
+            self._diary.update(self._session.scope(), Mentions(), self._last_cell)
+            for at, departure in enumerate(list(departures)):
+                if not any(departure is each for each in earlier):
+                    departures[at] = departure._replace(in_panel=True)
 
     def _catch_up(self) -> None:
         """Before a look in the middle of a cell, take in what the cell has done so far."""
@@ -141,35 +175,36 @@ class CellHooks:
                     self._session.scope(), self._run.mentions, self._session.cell
                 )
         # What the look finds undated was made some time since the previous look.
-        if (cell := self._session.cell) is not None:
+        if (cell := self._last_cell) is not None:
             self._session.history.births.span, self._last_look = (self._last_look, cell), cell
 
     def after_cell(self, result: Any) -> None:
-        run, session = self._run, self._session
-        if run is None or (result is not None and result.info is not run.info):
+        if not self.is_running or (result is not None and result.info is not self._info):
             return
-        self._run = None
+        run, self._run = self._run, None
         try:
             with self._guarded("record this cell"):
-                self._close(run, result)
+                if run:
+                    self._close(run, result)
         finally:
-            session.cell = None
+            self._tell(lambda watcher: watcher.cell_ended(result))
+            self._session.cell, self.is_running, self._info = None, False, None
 
     def _close(self, run: _Run, result: Any) -> None:
         session, history = self._session, self._session.history
-        lines = (
-            line.strip()
-            for line in run.info.raw_cell.splitlines()
-            if line.strip() and not _MEMTRACK.fullmatch(line)
-        )
         failed = result is None or not result.success
         record = run.gauge.stop(
-            session.cell, failed, next(lines, "")[:60], "_record_memory_history" in run.mentions.words
+            session.cell,
+            failed,
+            _first_line(run.info.raw_cell),
+            "_record_memory_history" in run.mentions.words,
         )
         history.cells.append(record)
+        history.curves.append(run.gauge.curve(session.cell))
         is_work = session.looks == run.looks or bool(run.gains)
         try:
             run.gains += self._diary.update(session.scope(), run.mentions, session.cell, record.seconds)
+            history.cells[-1] = replace(record, _held=self._diary.holdings.sizes)
             self._release_undo_leftovers()
             if run.baseline:
                 render.show(session.finish_tracking(run.baseline, record))

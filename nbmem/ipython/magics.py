@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import inspect
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +20,11 @@ from IPython.core.magic import (
     needs_local_scope,
     no_var_expand,
 )
+from IPython.display import display
 
 from nbmem import api, render
 from nbmem.errors import NbmemError, suggestion
+from nbmem.ipython import idle
 from nbmem.ipython.hooks import CellHooks
 from nbmem.records import Explanation
 from nbmem.render import shown
@@ -30,6 +33,8 @@ from nbmem.session import session
 FLAGS = {
     "memclean": ("--stale", "--dry-run", "--no-undo"),
     "memundo": ("--forget",),
+    "memplot": ("-o",),
+    "mempanel": (),
     "memreport": (),
     "memtrack": (),
 }
@@ -68,6 +73,7 @@ class MemoryMagics(Magics):
     def __init__(self, shell: Any, hooks: CellHooks) -> None:
         super().__init__(shell)
         self.hooks = hooks
+        self._panel: Any = None
 
     @no_var_expand
     @needs_local_scope
@@ -218,3 +224,61 @@ class MemoryMagics(Magics):
         flags, _ = _parse("memundo", line)
         with _one_line_errors():
             render.show(session.store.forget() if flags else api.undo())
+
+    @line_magic
+    def mempanel(self, line: str) -> None:
+        """Open the memory panel: live memory, findings, and one-click cleanup with undo.
+
+        ::
+
+            %mempanel
+            %mempanel off
+
+        It docks in the right sidebar of JupyterLab 4 and Notebook 7, and shows under the cell elsewhere.
+        """
+        _, words = _parse("mempanel", line, takes_targets=True)
+        if words not in ([], ["on"], ["off"]):
+            raise UsageError(f"%mempanel does not know {' '.join(words)}. Run %mempanel, or %mempanel off.")
+        if self._panel and (words == ["off"] or not self._panel.is_open):
+            self.hooks.watchers.remove(self._panel)
+            self._panel.close()
+            self._panel = None
+        if words == ["off"]:
+            return
+        if (loop := idle.loop_of(self.shell)) is None:
+            render.show(api.report())
+            return
+        if self._panel is None:
+            from nbmem.ipython.panel.controller import Panel  # ipywidgets is slow to import
+
+            self._panel = Panel(session, self.hooks, loop)
+            self.hooks.watchers.append(self._panel)
+        display(self._panel.bundle(), raw=True)
+
+    @line_magic
+    def memplot(self, line: str) -> Any:
+        """Plot memory by cell and by holder, with each cell's peak.
+
+        ::
+
+            %memplot
+            %memplot memory.pdf      save it too, in any format that matplotlib writes
+            figure = %memplot -o     return the matplotlib figure instead of showing it
+        """
+        flags, words = _parse("memplot", line, takes_targets=True)
+        path, is_terminal = os.path.expanduser(" ".join(words)), not hasattr(self.shell, "kernel")
+        if is_terminal and not (path or flags):
+            raise UsageError("A terminal cannot show the figure. Give it a file, as in %memplot memory.png.")
+        if not session.history.cells:
+            raise UsageError("No cell has finished since %load_ext nbmem. Run one, then %memplot.")
+        from nbmem.render import plot  # imports matplotlib
+
+        figure = plot.figure(session.history.cells)
+        if path:
+            with _one_line_errors():
+                plot.save(figure, path)
+        if flags:
+            return figure
+        saved = f"Saved to {path}." if path else "A plot of memory by cell and by holder."
+        display({"text/plain": saved, **({} if is_terminal else {"image/png": plot.png(figure)})}, raw=True)
+        return None

@@ -57,12 +57,10 @@ def finding_blocks(finding: Finding) -> list[Block]:
     paths = [f"`{short(path)}`" for path in finding.paths]
     if paths and more > 0:
         paths[0] += f"   (and {wording.count(more, 'more buffer')})"
-    command = f"`%memclean {finding.number}`  {finding.action.label}" if finding.action else ""
-    if finding.action and not finding.action.lossless:
-        command += " (cannot be undone)"
+    command = ""
+    if finding.action and finding.number:
+        command = f"`%memclean {finding.number}`  {finding.action.label}"
+        command += "" if finding.action.lossless else " (cannot be undone)"
     title = f"{by_device({finding.device: finding.bytes})}" if finding.bytes else "a bug, whatever its size"
-    return [
-        Verdict(
-            finding.verdict, f"#{finding.number}  {title}", finding.summary, paths, finding.advice, command
-        )
-    ]
+    title = f"#{finding.number}  {title}" if finding.number else title
+    return [Verdict(finding.verdict, title, finding.summary, paths, finding.advice, command)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nbmem import wording
 from nbmem.records import (
@@ -68,13 +68,17 @@ def _headline(report: Report) -> str:
             if report.devices
             else "This snapshot has no GPU memory in it."
         )
-    leaked, suspect, cached = (total(report.findings, verdict) for verdict in ("leak", "suspect", "cache"))
+    text = verdict_sentence(report.findings)
+    safe = sum(finding.bytes for finding in report.findings if finding.safe and finding.verdict != "cache")
+    return f"{text} `%memclean` safely frees {size(safe)}." if safe else text
+
+
+def verdict_sentence(findings: Sequence[Finding]) -> str:
+    leaked, suspect, cached = (total(findings, verdict) for verdict in ("leak", "suspect", "cache"))
     parts = [
         f"{size(n)} {text}" for n, text in ((leaked, "is leaked"), (suspect, "is probably unwanted")) if n
     ] or ["No leaks found"]
-    text = "; ".join([*parts, *([f"{size(cached)} is only cache"] if cached else [])]) + "."
-    safe = sum(finding.bytes for finding in report.findings if finding.safe and finding.verdict != "cache")
-    return f"{text} `%memclean` safely frees {size(safe)}." if safe else text
+    return "; ".join([*parts, *([f"{size(cached)} is only cache"] if cached else [])]) + "."
 
 
 def _what(row: Holder) -> str:
@@ -83,7 +87,7 @@ def _what(row: Holder) -> str:
     )
 
 
-def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
+def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
     leaked, suspect = (total(findings, verdict, device.name) for verdict in ("leak", "suspect"))
     amounts = {
         "in use": max(0, (device.live or 0) - leaked - suspect),
@@ -105,8 +109,13 @@ def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
         else f"{size(whole)} {'reserved by PyTorch' if device.cached is not None else 'in tensors'}"
     )
     title = f"{device_name(device.name)}  {title}" + (f" of {size(device.limit)}" if device.limit else "")
-    found: list[Block] = [DeviceBar(title, parts, max(whole, device.limit or 0))]
-    if device.name == "cpu" and 2 * (device.unattributed or 0) > whole:
+    return DeviceBar(title, parts, max(whole, device.limit or 0))
+
+
+def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
+    bar = device_bar(device, findings)
+    found: list[Block] = [bar]
+    if device.name == "cpu" and 2 * (device.unattributed or 0) > sum(part.nbytes for part in bar.parts):
         found.append(
             Line("Unattributed is Python itself, libraries, and data other than tensors and arrays.", "quiet")
         )
@@ -117,10 +126,13 @@ def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
                 "quiet",
             )
         )
+    return [*found, *(Line(text, "quiet") for text in unknowns(device))]
+
+
+def unknowns(device: Device) -> Iterator[str]:
     for reason in dict.fromkeys(device.unknown.values()):
         fields = [name.replace("_", " ") for name, why in device.unknown.items() if why == reason]
-        found.append(Line(f"Unknown: {wording.listing(fields)}, because {reason}.", "quiet"))
-    return found
+        yield f"Unknown: {wording.listing(fields)}, because {reason}."
 
 
 def explanation_blocks(why: Explanation) -> list[Block]:
@@ -136,9 +148,11 @@ def explanation_blocks(why: Explanation) -> list[Block]:
         )
         return [Line(answer, "heading"), *([Line(why.note)] if why.note else [])]
     amount = f"{by_device(why.size)}" if why.size else "no tensors or arrays"
-    found: list[Block] = [
-        Line(f"{subject[0].upper()}{subject[1:]} ({amount}) is held by {wording.code(holders)}.", "heading")
-    ]
+    direct = [path.holder for path in why.paths if not path.shares_only] or holders
+    answer = f"{subject[0].upper()}{subject[1:]} ({amount}) is held by {wording.code(direct)}"
+    if sharing := [holder for holder in holders if holder not in direct]:
+        answer += f", and shares memory with {wording.code(sharing)}"
+    found: list[Block] = [Line(f"{answer}.", "heading")]
     found += [Line(why.note)] if why.note else []
     rows = [
         (short(path.path), by_device(path.frees), "shares its memory" if path.shares_only else "")

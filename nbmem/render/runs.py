@@ -29,13 +29,7 @@ def _run_line(run: Cell) -> str:
         if peak - max(change, 0) >= max(wording.MIB, peak // 50):
             text += f", peak {'at least ' if name in run.peak_at_least else ''}{wording.change(peak)}"
         parts.append(text)
-    return "  |  ".join([*parts, _duration(run.seconds)])
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+    return "  |  ".join([*parts, wording.duration(run.seconds)])
 
 
 def cell_blocks(run: Cell) -> list[Block]:
@@ -78,7 +72,7 @@ def cells_blocks(cells: Cells) -> list[Block]:
     devices = gpus_first({name: None for run in shown for name in run.change})
     rows = []
     for run in shown:
-        row = [str(run.cell or ""), _duration(run.seconds)]
+        row = [str(run.cell or ""), wording.duration(run.seconds)]
         for name in devices:
             peak = ("at least " if name in run.peak_at_least else "") + wording.change(run.peak.get(name, 0))
             row += [wording.change(run.change[name]), peak] if name in run.change else ["", ""]

@@ -13,6 +13,7 @@ from nbmem.heap.walk import Walk
 from nbmem.history import History, Value
 from nbmem.meters import cuda, host, malloc
 from nbmem.tracking import usage
+from nbmem.tracking.holdings import Holdings
 from nbmem.tracking.mentions import Mentions
 from nbmem.tracking.touched import Touched
 from nbmem.wording import MIB
@@ -30,6 +31,7 @@ def _memory_in_use() -> int:
 class Diary:
     def __init__(self, history: History) -> None:
         self.history = history
+        self.holdings = Holdings(history.births)
         self._identities: dict[str, int] = {}
         self._unfinished: dict[str, int | None] = {}  # names too large to walk, and since which cell
         self._in_use = _memory_in_use()
@@ -56,6 +58,7 @@ class Diary:
             new = self._date_touched(touched, cell)
             old = usage.record(self.history, touched, gone, cell)
             self._forget_lost_arrays(scope, touched.walk, old.values())
+            self.holdings.update(touched, gone)
             unexplained = growth - sum(touched.walk.extents[node].nbytes for node in new)
             if unexplained >= _WORTH_A_CENSUS and not self._unfinished:
                 self._date_strays(touched.walk, budget, cell)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 
 from nbmem.meters import cuda, host
 from nbmem.meters.cuda_trace import Trace
-from nbmem.records import ByName, Cell
+from nbmem.records import ByName, Cell, Curve
 
 _INTERVAL = 0.02  # seconds
+_MOST_POINTS = 120
 
 
 def _read() -> dict[str, tuple[int, int]]:
@@ -19,34 +21,70 @@ def _read() -> dict[str, tuple[int, int]]:
     return {"cpu": (host.resident(), host.highest_resident()), **gpus}
 
 
+def _highest(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+    return first | {device: max(level, first.get(device, 0)) for device, level in second.items()}
+
+
+def levels() -> dict[str, int]:
+    return {device: level for device, (level, _) in _read().items()}
+
+
 class Gauge:
     """A peak is exact if it sets a new record, or on CUDA with `exact`. Otherwise it is sampled."""
 
     def __init__(self, exact: bool = False) -> None:
         self._start = _read()
         self._sampled: dict[str, int] = {}
+        self._points = [(0.0, {device: level for device, (level, _) in self._start.items()})]
+        self._spacing = _INTERVAL
+        self.on_sample: Callable[[Gauge], None] | None = None  # runs on the sampler's thread
         self._trace = Trace() if exact else None
         self._stopped = threading.Event()
         self._sampler = threading.Thread(target=self._sample, name="nbmem sampler", daemon=True)
+        self._started = time.perf_counter()
         with contextlib.suppress(RuntimeError):  # no thread to be had: the peak reads "at least"
             self._sampler.start()
-        self._started = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def curve(self, cell: int | None) -> Curve:
+        return Curve(cell, tuple(self._points))
 
     def _sample(self) -> None:
         while not self._stopped.wait(_INTERVAL):
             with contextlib.suppress(Exception):  # torch may be halfway through starting CUDA
-                for device, (level, _) in _read().items():
-                    self._sampled[device] = max(level, self._sampled.get(device, 0))
+                self._note(levels())
+            if self.on_sample:
+                self.on_sample(self)
+
+    def _note(self, now: dict[str, int]) -> None:
+        """A long run gets fewer points a second. Each is the highest of the samples that it stands for."""
+        self._sampled = _highest(self._sampled, now)
+        points = self._points
+        if len(points) > 1 and self.seconds - points[-1][0] < self._spacing:
+            points[-1] = points[-1][0], _highest(points[-1][1], now)
+        else:
+            points.append((self.seconds, now))
+        if len(points) > _MOST_POINTS:
+            pairs = zip(points[1::2], points[2::2], strict=True)
+            self._points = [
+                points[0],
+                *((first[0], _highest(first[1], second[1])) for first, second in pairs),
+            ]
+            self._spacing *= 2
 
     def stop(
         self, cell: int | None = None, failed: bool = False, source: str = "", user_records: bool = False
     ) -> Cell:
         """`user_records`: the code turned on PyTorch's allocation history itself."""
-        seconds = time.perf_counter() - self._started
+        seconds = self.seconds
         self._stopped.set()
         if self._sampler.is_alive():
             self._sampler.join()
         end = _read()
+        self._points.append((self.seconds, {device: level for device, (level, _) in end.items()}))
         traced = self._trace.finish(user_records) if self._trace else {}
         start, change, peak, at_least = {}, {}, {}, []
         for device, (level, record) in end.items():

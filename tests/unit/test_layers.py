@@ -28,7 +28,8 @@ def test_imports_point_one_way():
             allowed = ["errors", "wording", "records", "render"]
         for module in imported(path):
             assert module[0] != "nbmem" or module[1] in allowed, f"{path} imports {module}"
-            assert module[0] not in ("torch", "numpy", "pandas", "matplotlib"), f"{path} imports {module}"
+            heavy = ("torch", "numpy", "pandas", *([] if path.name == "plot.py" else ["matplotlib"]))
+            assert module[0] not in heavy, f"{path} imports {module}"
 
 
 def test_no_submodule_hides_a_public_name():

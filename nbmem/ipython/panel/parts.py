@@ -1,0 +1,72 @@
+"""Small widgets, in the part of ipywidgets that versions 7 and 8 share."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+from IPython.core.getipython import get_ipython
+
+_DOUBLE_CLICK = 0.5  # seconds
+
+
+def _time_of_click() -> float:
+    """By the browser's clock, since the two halves of a double click can reach the kernel far apart."""
+    with contextlib.suppress(AttributeError, KeyError):
+        shell: Any = get_ipython()
+        return float(shell.kernel.get_parent()["header"]["date"].timestamp())
+    return time.time()
+
+
+def mark(widget: Any, name: str, is_on: bool) -> None:
+    (widget.add_class if is_on else widget.remove_class)(f"nbmem-{name}")
+
+
+def close(widget: Any) -> None:
+    for child in getattr(widget, "children", ()):
+        close(child)
+    widget.close()
+
+
+class Parts:
+    """Makes widgets. They share one layout and style, each of which is a widget of its own."""
+
+    def __init__(self, run: Callable[[Callable[[], None]], None]) -> None:
+        self.run = run  # every callback goes through it
+        self._layout = ipywidgets.Layout()
+        self._styles: dict[type, Any] = {}
+
+    def make(self, cls: type, classes: str = "", **traits: Any) -> Any:
+        style = {"style": self._styles[cls]} if cls in self._styles else {}
+        names = [f"nbmem-{name}" for name in classes.split()]
+        widget = cls(layout=self._layout, _dom_classes=names, **style, **traits)
+        if widget.has_trait("style"):
+            self._styles[cls] = widget.style
+        return widget
+
+    def html(self, value: str = "", classes: str = "") -> Any:
+        return self.make(ipywidgets.HTML, classes, value=value)
+
+    def box(self, classes: str, *children: Any, **traits: Any) -> Any:
+        return self.make(ipywidgets.Box, classes, children=children, **traits)
+
+    def button(self, label: str, action: Callable[[], None], classes: str = "", once: bool = True) -> Any:
+        """With `once`, a double click counts as one click."""
+        last = float("-inf")
+
+        def clicked(_: Any) -> None:
+            nonlocal last
+            previous, last = last, _time_of_click()
+            if not once or abs(last - previous) > _DOUBLE_CLICK:
+                self.run(action)
+
+        button = self.make(ipywidgets.Button, classes, description=label)
+        button.on_click(clicked)
+        return button
+
+    def close(self) -> None:
+        for widget in (self._layout, *self._styles.values()):
+            widget.close()
