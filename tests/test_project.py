@@ -51,6 +51,8 @@ def test_installed_outside_the_checkout(tmp_path, source):
         pytest.skip("this is not a git checkout")
     pip("install", "--target", tmp_path / "site", package)
     assert (tmp_path / "site" / "nbmem" / "py.typed").exists()
+    assert (tmp_path / "site/share/jupyter/labextensions/nbmem/static/dock.js").exists()
+    assert (tmp_path / "site/etc/ipython/startup/50-nbmem.py").exists()
     with Kernel(PYTHONPATH=str(tmp_path / "site")) as kernel:
         kernel.cells("%load_ext nbmem", "import nbmem, torch; model = torch.nn.Linear(1, 1024)")
         assert Path(kernel.value("nbmem.__file__")).is_relative_to(tmp_path)
@@ -63,7 +65,7 @@ def test_the_reference_is_complete():
     flags = [flag for each in FLAGS.values() for flag in each]
     for name in (*nbmem.__all__, *FLAGS, *flags, *Nbmem.class_trait_names(config=True)):
         assert name in reference
-    assert set(re.findall(r"--[a-z][a-z-]+", reference)) == set(flags)
+    assert set(re.findall(r"(?<=`)--?[a-z][a-z-]*", reference)) == set(flags)
 
 
 def test_every_kind_of_finding_is_documented():

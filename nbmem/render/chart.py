@@ -12,12 +12,13 @@ from nbmem.render.common import gpus_first
 from nbmem.render.panel import tag
 
 _NARROWEST = 0.06  # of the width: room for a cell's number, however quick it was
+_NOW = 0.03
 
 
 def render(curves: Sequence[Curve], now: Mapping[str, int], is_running: bool) -> str:
     """`now` ends the line, so that a cleanup shows at once."""
     durations = [curve.points[-1][0] or 1e-9 for curve in curves]
-    spare = 1 - _NARROWEST * len(curves)
+    spare = 1 - _NOW - _NARROWEST * len(curves)
     widths = [100 * (_NARROWEST + spare * seconds / sum(durations)) for seconds in durations]
     starts = list(accumulate(widths, initial=0.0))[:-1]
     points = [
@@ -25,7 +26,7 @@ def render(curves: Sequence[Curve], now: Mapping[str, int], is_running: bool) ->
         for curve, start, width, seconds in zip(curves, starts, widths, durations, strict=True)
         for at, levels in curve.points
     ]
-    points.append((100.0, now))
+    points += [(100 * (1 - _NOW), now), (100.0, now)]
     numbers = (
         tag("span", "", str(curve.cell or ""), style=f"width:{width:.2f}%", title=wording.duration(seconds))
         for curve, width, seconds in zip(curves, widths, durations, strict=True)

@@ -53,7 +53,8 @@ def test_it_opens_once_survives_a_reload_and_clears_on_restart(open_tab, front_e
     tab.run("%mempanel\n%mempanel\ndata = np.ones(2**20); watch = weakref.ref(data)")
     expect(tab.holder("data")).to_be_visible()
     expect(tab.page.locator(".nbmem-panel")).to_have_count(1)
-    assert tab.dock.bounding_box()["x"] > 700
+    box = tab.dock.bounding_box()
+    assert 700 < box["x"] <= 1400 - box["width"]
     assert tab.dock.evaluate("dock => dock.scrollWidth <= dock.clientWidth && dock.offsetWidth >= 300")
 
     tab.command("notebook:clear-all-cell-outputs")

@@ -214,11 +214,12 @@ def test_autoload_is_opt_in_and_obeys_config_files(tmp_path, setting):
         pytest.fail("the startup file is not installed; run pip install -e . again")
     (tmp_path / "profile_default").mkdir()
     (tmp_path / "profile_default/ipython_config.py").write_text(
-        "c.Nbmem.threshold = '3MiB'\nc.InteractiveShellApp.extensions = ['autoreload']"
+        "c.Nbmem.threshold = '3MiB'\nc.InteractiveShellApp.extensions = ['mine']"
     )
-    with Kernel(NBMEM_AUTOLOAD=setting, IPYTHONDIR=str(tmp_path)) as kernel:
+    (tmp_path / "mine.py").write_text("def load_ipython_extension(shell): pass")
+    with Kernel(NBMEM_AUTOLOAD=setting, IPYTHONDIR=str(tmp_path), PYTHONPATH=str(tmp_path)) as kernel:
         loaded = kernel.value("list(get_ipython().extension_manager.loaded)")
-        assert any(name.endswith("autoreload") for name in loaded)
+        assert "mine" in loaded
         assert ("nbmem" in loaded) == (setting == "1")
         assert "namespace is empty" in kernel.run("%who").text
         if setting == "1":

@@ -150,4 +150,4 @@ class Tab:
         return (within or self.panel).get_by_role("button", name=name)
 
     def holder(self, name):
-        return self.panel.locator(".nbmem-holder", has=self.page.get_by_text(name, exact=True).first)
+        return self.panel.locator(".nbmem-holder", has=self.page.get_by_title(name, exact=True))

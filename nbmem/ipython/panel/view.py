@@ -48,7 +48,7 @@ class View:
         self._devices.value = markup.devices(report)
         safe = tuple(finding for finding in report.findings if finding.safe)
         cached = sum(finding.bytes for finding in safe if finding.verdict == "cache")
-        amounts = [*([size(frees)] if frees else []), *([f"{size(cached)} of cache"] if cached else [])]
+        amounts = [*([size(frees)] if frees else []), *([f"{size(cached)} cache"] if cached else [])]
         self._clean_job, self._undo_job = Clean("Clean up", safe), TakeBack(undo_top)
         self._clean.description, self._clean.disabled = f"Clean up {' + '.join(amounts)}".strip(), not safe
         steps = dict.fromkeys(finding.action.label for finding in safe if finding.action)

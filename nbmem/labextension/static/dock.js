@@ -5,6 +5,7 @@
   const WIDGET_TYPE = "application/vnd.jupyter.widget-view+json";
   const PANEL_ID_PREFIX = "nbmem-panel-";
   const RANK = -100; // ahead of the widget renderer, whose output is in the same bundle
+  const WIDTH = "300px";
   const ICON = `<svg xmlns="http://www.w3.org/2000/svg" width="20" viewBox="0 0 24 24">
     <path class="jp-icon3" fill="#616161" fill-rule="evenodd"
       d="M2 6h20v10h-2v3h-2v-3h-3v3h-2v-3h-2v3H9v-3H6v3H4v-3H2zm3 3v4h3V9zm5.5 0v4h3V9zM16 9v4h3V9z"/></svg>`;
@@ -22,7 +23,7 @@
       this.panel.title.caption = "Memory";
       this.panel.title.icon = new LabIcon({ name: "nbmem:memory", svgstr: ICON });
       Object.assign(this.panel.node.style, {
-        minWidth: "300px",
+        minWidth: WIDTH,
         overflowY: "auto",
         background: "var(--jp-layout-color1)",
         color: "var(--jp-ui-font-color1)",
@@ -61,6 +62,12 @@
       const typing = document.activeElement;
       this.shell.activateById(this.panel.id);
       if (!this.panel.isVisible) this.shell.expandRight(this.panel.id); // Notebook 7
+      // Notebook 7's sidebar takes no account of its content's least width.
+      const sidebar = this.shell.rightHandler?.panel;
+      if (sidebar) {
+        sidebar.node.style.minWidth = `calc(${WIDTH} + 2px)`;
+        sidebar.parent.fit();
+      }
       typing?.focus({ preventScroll: true });
     }
   }
