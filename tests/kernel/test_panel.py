@@ -216,8 +216,9 @@ def test_autoload_is_opt_in_and_obeys_config_files(tmp_path, setting):
     (tmp_path / "profile_default/ipython_config.py").write_text(
         "c.Nbmem.threshold = '3MiB'\nc.InteractiveShellApp.extensions = ['mine']"
     )
-    (tmp_path / "mine.py").write_text("def load_ipython_extension(shell): pass")
-    with Kernel(NBMEM_AUTOLOAD=setting, IPYTHONDIR=str(tmp_path), PYTHONPATH=str(tmp_path)) as kernel:
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/mine.py").write_text("def load_ipython_extension(shell): pass")
+    with Kernel(NBMEM_AUTOLOAD=setting, IPYTHONDIR=str(tmp_path), PYTHONPATH=str(tmp_path / "lib")) as kernel:
         loaded = kernel.value("list(get_ipython().extension_manager.loaded)")
         assert "mine" in loaded
         assert ("nbmem" in loaded) == (setting == "1")
