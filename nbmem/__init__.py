@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbmem.api import cells, cleanup, read_snapshot, report, track, undo, why
-    from nbmem.errors import NbmemError
+    from nbmem.api import cells, cleanup, fit, read_snapshot, report, track, undo, why
+    from nbmem.errors import MemoryGuardError, NbmemError
     from nbmem.records import Finding, Report
 
 __version__ = "0.1.0"
 __all__ = [
     "Finding",
+    "MemoryGuardError",
     "NbmemError",
     "Report",
     "cells",
     "cleanup",
+    "fit",
     "read_snapshot",
     "report",
     "track",

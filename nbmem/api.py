@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbmem import render, survey
+from nbmem.errors import MemoryGuardError as MemoryGuardError
 from nbmem.errors import NbmemError
-from nbmem.records import Cells, Cleanup, Explanation, Finding, Holder, Report, Tracked, Undo
+from nbmem.records import Cells, Cleanup, Explanation, Finding, Fit, Holder, Layer, Report, Tracked, Undo
 from nbmem.render import shown
 from nbmem.session import session
 
@@ -73,6 +74,22 @@ def read_snapshot(path: str | os.PathLike[str]) -> Report:
     return survey.report_from_file(path, session.settings.threshold)
 
 
+def fit(step: Callable[[int], object]) -> Fit:
+    """The largest `.batch_size` at which `step(batch_size)` fits its device, and `.peak_for(n)` in bytes.
+
+    It calls `step` with tiny sizes, and ends each trial after its second optimizer step. Weights, gradients,
+    optimizer, scheduler and scaler state and random state are left as they were.
+    """
+    if not callable(step):
+        kind = type(step).__name__
+        raise NbmemError(f"fit() takes a function of the batch size, not a {kind}: fit(lambda n: train(n)).")
+    scope = session.scope()
+    namespace = getattr(step, "__globals__", scope.namespace)
+    names = scope.names() if namespace is scope.namespace else list(namespace)
+    values = [namespace[name] for name in names if not name.startswith("__")]
+    return session.fit(step, "batch_size", namespace, [step, *values])
+
+
 class Tracking:
     """What `track()` gives. When the block has ended, it stands for its `result`."""
 
@@ -93,6 +110,10 @@ class Tracking:
     def findings(self) -> tuple[Finding, ...]:
         return self.result.findings
 
+    @property
+    def modules(self) -> tuple[Layer, ...]:
+        return self.result.modules
+
     def to_dict(self) -> dict[str, Any]:
         return self.result.to_dict()
 
@@ -104,14 +125,14 @@ class Tracking:
 
 
 @contextlib.contextmanager
-def track(*, show: bool = True) -> Iterator[Tracking]:
+def track(*, show: bool = True, modules: bool = False) -> Iterator[Tracking]:
     """`%%memtrack` for scripts and tests. The report comes even if the block raises.
 
     with nbmem.track(show=False) as tracked:
         validate()
     assert not [finding for finding in tracked.findings if finding.verdict == "leak"]
     """
-    tracking, baseline = Tracking(), session.start_tracking()
+    tracking, baseline = Tracking(), session.start_tracking(modules)
     try:
         yield tracking
     except BaseException as error:

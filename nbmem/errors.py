@@ -17,6 +17,10 @@ class CannotSave(NbmemError):
         return f"Nothing was removed: {self.args[0]}. To go ahead with no way back, add --no-undo."
 
 
+class MemoryGuardError(MemoryError):
+    """Raised in a cell that was about to get the kernel killed. The message names what was growing."""
+
+
 def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
     """A 'Did you mean' sentence if one of `choices` is close to `word`."""
     close = difflib.get_close_matches(word, list(choices), n=1)

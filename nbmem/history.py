@@ -105,6 +105,14 @@ class Departure(NamedTuple):
     in_panel: bool = False  # a button removed it, after `cell`
 
 
+class Surplus(NamedTuple):
+    """A cell's change in RAM, imports aside, and its change in the buffers that tracking knows of."""
+
+    cell: int | None
+    gained: int
+    in_buffers: int
+
+
 @dataclass
 class History:
     births: Births = field(default_factory=Births)
@@ -112,6 +120,7 @@ class History:
     curves: deque[Curve] = field(default_factory=lambda: deque(maxlen=_MOST_CURVES))
     names: dict[str, Usage] = field(default_factory=dict)
     departures: deque[Departure] = field(default_factory=lambda: deque(maxlen=200))
+    surpluses: deque[Surplus] = field(default_factory=lambda: deque(maxlen=200))
     tick: int = 0  # finished cells, not counting those that only asked nbmem something
     array_free_level: int | None = None  # unexplained RAM at which a search for arrays last found none
 

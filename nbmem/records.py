@@ -118,6 +118,27 @@ class Holder(Record):
 
 
 @dataclass(frozen=True)
+class Worker(Record):
+    """A child process. `growth` is since it was first weighed, and None if that was just now."""
+
+    pid: int
+    name: str
+    private: int
+    growth: int | None
+
+
+@dataclass(frozen=True)
+class Layer(Record):
+    """A module with all that is inside it. `activations` are those that it saved for backward."""
+
+    name: str
+    type: str
+    parameters: int
+    gradients: int
+    activations: int
+
+
+@dataclass(frozen=True)
 class Action(Record):
     label: str
     lossless: bool
@@ -156,6 +177,8 @@ class Report(Result):
     devices: ByName[Device]
     holders: tuple[Holder, ...]
     findings: tuple[Finding, ...]
+    workers: tuple[Worker, ...] = ()
+    notes: tuple[str, ...] = ()
     _from_file: bool = field(default=False, metadata=_DISPLAY_ONLY)
 
     def to_dict(self) -> dict[str, Any]:
@@ -196,6 +219,7 @@ class Cell(Result):
     peak_at_least: tuple[str, ...] = ()  # devices whose peak was sampled, and may have been higher
     failed: bool = False
     source: str = ""  # the first line
+    workers: int = 0  # the most private memory that child processes were seen to have
     # Bytes by (name, device) when it ended, for the largest names.
     _held: Mapping[tuple[str, str], int] = field(default_factory=dict, metadata=_DISPLAY_ONLY, compare=False)
 
@@ -221,6 +245,8 @@ class Tracked(Result):
     run: Cell
     survivors: tuple[Holder, ...]
     findings: tuple[Finding, ...]
+    modules: tuple[Layer, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -244,3 +270,81 @@ class Undo(Result):
     restored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     remaining: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Crash(Result):
+    """How an earlier kernel ended. `climb` is (seconds into its last cell, bytes counted against `limit`)."""
+
+    time: float
+    cell: int | None
+    source: str
+    was_running: bool
+    limit: int
+    limit_name: str
+    climb: tuple[tuple[float, int], ...]
+    holders: tuple[tuple[str, int], ...]
+    ran_out: bool
+
+
+@dataclass(frozen=True, repr=False)
+class OutOfMemory(Result):
+    """Why an allocation failed. `findings` are those that `advice` refers to."""
+
+    device: Device
+    requested: int | None
+    cause: str  # "stale", "fragmentation", "other-process" or "too-large"
+    summary: str
+    advice: str
+    findings: tuple[Finding, ...]
+    holders: tuple[Holder, ...]
+    modules: tuple[Layer, ...]
+    workers: tuple[Worker, ...]
+    _in_traceback: int = field(default=0, metadata=_DISPLAY_ONLY)
+
+
+ROLES = ("weights", "gradients", "optimizer_state", "activations", "other")
+
+
+class Formula(NamedTuple):
+    """Memory at one moment of a training step."""
+
+    terms: tuple[tuple[float, float, float], ...]  # for each of ROLES: bytes = a + b n + c n²
+    scratch: tuple[float, int] = (0, 0)  # more activations: so much a sample, up to a cap
+
+    def at(self, n: int) -> list[int]:
+        sizes = [max(0, round(a + b * n + c * n * n)) for a, b, c in self.terms]
+        sizes[ROLES.index("activations")] += round(min(self.scratch[0] * n, self.scratch[1]))
+        return sizes
+
+
+@dataclass(frozen=True, repr=False)
+class Fit(Result):
+    """The largest `batch_size` that fits in `room` with a margin, and its peak `split` by role."""
+
+    name: str
+    device: str
+    batch_size: int
+    room: int
+    trials: tuple[int, ...]
+    split: ByName[int]
+    notes: tuple[str, ...]
+    _formulas: tuple[Formula, ...] = field(default=(), metadata=_DISPLAY_ONLY)
+
+    def split_for(self, batch_size: int) -> ByName[int]:
+        """Bytes by role, at the moment of the peak."""
+        moments = (each.at(batch_size) for each in self._formulas)
+        return ByName(dict(zip(ROLES, max(moments, key=sum), strict=True)))
+
+    def peak_for(self, batch_size: int) -> int:
+        return sum(self.split_for(batch_size).values())
+
+    @property
+    def curve(self) -> tuple[tuple[int, int], ...]:
+        """(size, peak) for the powers of two around the answer, and the answer."""
+        bits = self.batch_size.bit_length()
+        sizes = {self.batch_size, *(2**power for power in range(max(0, bits - 5), bits + 2))}
+        return tuple((each, self.peak_for(each)) for each in sorted(sizes))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "peak": self.peak_for(self.batch_size), "curve": _plain(self.curve)}

@@ -15,14 +15,23 @@ from nbmem.cleaning import apply
 from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers
 from nbmem.cleaning.store import UndoStore
 from nbmem.errors import NbmemError
+from nbmem.findings import unexplained
 from nbmem.findings.evidence import Evidence, told
+from nbmem.guard import trend
 from nbmem.heap import frames, inert
 from nbmem.heap.paths import GARBAGE
 from nbmem.history import History
-from nbmem.records import ByName, Cell, Cleanup, Explanation, Finding, Report, Tracked, Undo
+from nbmem.meters import cuda, host
+from nbmem.meters.pressure import Line, Pressure
+from nbmem.meters.workers import Workers
+from nbmem.records import ByName, Cell, Cleanup, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
 from nbmem.settings import Nbmem
+from nbmem.shortage.explain import explain as explain_shortage
+from nbmem.shortage.request import Request
 from nbmem.survey import Survey
+from nbmem.tracking.forwards import Forwards
 from nbmem.tracking.gauge import Gauge
+from nbmem.wording import parse_limit, size
 
 Answer = TypeVar("Answer")
 
@@ -34,6 +43,7 @@ class Baseline:
     sizes: dict[int, int]  # by the buffer's serial
     findings: dict[tuple[object, str], int]
     gauge: Gauge
+    forwards: Forwards | None = None
 
 
 class Session:
@@ -44,7 +54,9 @@ class Session:
         self.shell: Any = None  # set while the extension is loaded
         self.before_look: Callable[[], None] = lambda: None  # lets cell tracking catch up
         self.cell: int | None = None  # the execution count of the running cell
-        self.looks = 0
+        self.looks = self.cleanups = 0
+        self.pressure, self.workers = Pressure(), Workers()
+        self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.in_flight: dict[str, Any] = {}
 
     def scope(self) -> Scope:
@@ -53,6 +65,22 @@ class Session:
         scope.extra, scope.in_flight = list(self.store.entries()), self.in_flight
         return scope
 
+    def lines(self, own: int | None = None) -> list[Line]:
+        """The lines at which RAM runs out, nearest first. `own` is this process's use, with its workers'."""
+        setting = self.settings.guard
+        chosen = (
+            None if setting in ("on", "off") else parse_limit(setting, host.limit() if "%" in setting else 0)
+        )
+        own = host.anonymous() + self.workers.estimate(patience=0) if own is None else own
+        return self.pressure.lines(own, chosen)
+
+    def room(self, device: str) -> int | None:
+        if device == "cpu":
+            return self.lines()[0].room
+        index = int(device.removeprefix("cuda:")) if device.startswith("cuda:") else -1
+        counters = cuda.counters().get(index)
+        return counters and cuda.properties(index)[0] - counters.allocated
+
     def look(
         self,
         question: Callable[[Survey], Answer],
@@ -60,14 +88,15 @@ class Session:
         own_references: int = 0,
     ) -> Answer:
         """Answer a question from a fresh snapshot, which is gone when this returns or raises."""
-        self.before_look()
-        self.looks += 1
-        with holding_nothing(), scan.holding_still():
-            return question(self._survey(subject, own_references))
+        with self.unguarded():
+            self.before_look()
+            self.looks += 1
+            with holding_nothing(), scan.holding_still():
+                return question(self._survey(subject, own_references))
 
     def _survey(self, subject: list[object] | None, own_references: int) -> Survey:
         snapshot = scan.scan(self.scope(), self.history, subject, own_references)
-        return Survey(Evidence(snapshot, self.history, self.settings.threshold))
+        return Survey(Evidence(snapshot, self.history, self.settings.threshold, self.room), self.workers)
 
     def report(self) -> Report:
         return self.look(Survey.report)
@@ -140,7 +169,30 @@ class Session:
 
         return self.look(explain)
 
-    def start_tracking(self) -> Baseline:
+    def explain_shortage(self, wanted: Request, earlier_error: int) -> OutOfMemory | None:
+        line = next(each for each in self.lines() if each.kills)
+        return self.look(lambda survey: explain_shortage(survey, wanted, line, earlier_error))
+
+    def fit(
+        self, step: Callable[[int], object], name: str, namespace: dict[str, Any], roots: list[object]
+    ) -> Fit:
+        from nbmem.fitting import keepsake, search, trial  # these import torch
+
+        def room_in_ram() -> int:
+            return min(map(trend.usable, self.lines()))
+
+        apply.collect()
+        contents = keepsake.Contents(room_in_ram() // 10, self.settings.undo_folder)
+        found = search.fit(trial.Subject(step, namespace, roots, contents, self.unguarded), name, room_in_ram)
+        safe = (each for each in self.report().findings if each.safe and each.verdict != "cache")
+        if (leaked := sum(each.bytes for each in safe if each.device == found.device)) * 20 > found.room:
+            note = (
+                f"`%memclean` would free another {size(leaked)}. Run it, and ask again for a larger answer."
+            )
+            return dataclasses.replace(found, notes=(note, *found.notes))
+        return found
+
+    def start_tracking(self, modules: bool = False) -> Baseline:
         def note(survey: Survey) -> tuple[dict[int, int], dict[tuple[object, str], int]]:
             births = survey.evidence.snapshot.births
             sizes = {births[node].serial: buffer.nbytes for node, buffer in survey.heap.buffers.items()}
@@ -148,9 +200,13 @@ class Session:
                 (finding._identity, finding.device): finding.bytes for finding in survey.report().findings
             }
 
-        return Baseline(*self.look(note), Gauge(exact=True))
+        sizes, findings = self.look(note)
+        forwards = Forwards(self.scope) if modules else None
+        return Baseline(sizes, findings, Gauge(exact=True), forwards)
 
     def finish_tracking(self, baseline: Baseline, run: Cell) -> Tracked:
+        layers = baseline.forwards.finish() if baseline.forwards else ()
+
         def compare(survey: Survey) -> Tracked:
             births, threshold = survey.evidence.snapshot.births, self.settings.threshold
             growth = {
@@ -167,7 +223,12 @@ class Session:
                 if finding.bytes - baseline.findings.get((finding._identity, finding.device), -threshold)
                 >= max(1, threshold)
             ]
-            return Tracked(run, tuple(survivors), tuple(new))
+            notes = unexplained.notes(survey.evidence, max(0, run.change["cpu"]), only=[run.cell])
+            if baseline.forwards and not layers:
+                notes += (
+                    "No module was called, so there are no layers to show. Call the model in this cell.",
+                )
+            return Tracked(run, tuple(survivors), tuple(new), layers, notes)
 
         return self.look(compare)
 
@@ -190,6 +251,7 @@ class Session:
             result = apply.forecast(plan, survey)
             if dry_run:
                 return result, None
+            self.cleanups += 1
             saved, problems = self._carry_out(plan, survey)
             result = dataclasses.replace(result, saved=saved, notes=(*result.notes, *problems))
             return result, apply.Scales(survey.heap, plan.allocates)
@@ -227,7 +289,7 @@ class Session:
 
     def undo(self) -> Undo:
         with holding_nothing():
-            return self.store.undo(self.scope().namespace)
+            return self.store.undo(self.scope().namespace, self.unguarded)
 
 
 @contextlib.contextmanager

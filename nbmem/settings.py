@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from traitlets import TraitError, TraitType, Unicode
+from traitlets import Bool, TraitError, TraitType, Unicode
 from traitlets.config import Configurable
 
 from nbmem.errors import NbmemError
-from nbmem.wording import GIB, MIB, parse_size
+from nbmem.wording import GIB, MIB, parse_limit, parse_size
 
 
 class Size(TraitType):  # type: ignore[type-arg]  # not generic in the oldest supported traitlets
@@ -21,9 +21,24 @@ class Size(TraitType):  # type: ignore[type-arg]  # not generic in the oldest su
             raise TraitError(str(error)) from None
 
 
+class GuardSetting(TraitType):  # type: ignore[type-arg]
+    info_text = "'on', 'off', or a limit such as '12GiB' or '90%'"
+
+    def validate(self, obj: Any, value: Any) -> str:
+        text = {True: "on", False: "off"}[value] if type(value) is bool else str(value).strip()
+        try:
+            if text.lower() not in ("on", "off"):
+                parse_limit(text, whole=GIB)
+        except NbmemError as error:
+            raise TraitError(str(error)) from None
+        return text.lower()
+
+
 class Nbmem(Configurable):
     """nbmem's settings."""
 
     threshold = Size(MIB, help="Findings and changes smaller than this are not shown.").tag(config=True)
     undo_limit = Size(64 * GIB, help="The most disk space that saved copies may take.").tag(config=True)
     undo_folder = Unicode("", help="Where saved copies go. Default: your cache folder.").tag(config=True)
+    guard = GuardSetting("on", help="'on', 'off', or a limit of your own for RAM.").tag(config=True)
+    guard_is_hard = Bool(False, help="Also refuse any one allocation that passes the limit.").tag(config=True)

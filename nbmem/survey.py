@@ -9,11 +9,13 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from nbmem import devices, holders
+from nbmem.findings import unexplained
 from nbmem.findings.caches import cache_findings
 from nbmem.findings.diagnose import diagnose, findings_of
 from nbmem.findings.evidence import Diagnosis, Evidence
 from nbmem.meters import cuda, snapshot_file
 from nbmem.meters.allocator import Allocator, Block
+from nbmem.meters.workers import Workers
 from nbmem.records import ByName, Finding, Holder, Report
 from nbmem.wording import count
 
@@ -21,8 +23,8 @@ from nbmem.wording import count
 class Survey:
     """Live objects, so it must not outlast the call that made it."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.heap = evidence, evidence.heap
+    def __init__(self, evidence: Evidence, workers: Workers) -> None:
+        self.evidence, self.heap, self._workers = evidence, evidence.heap, workers
 
     @cached_property
     def diagnoses(self) -> list[Diagnosis]:
@@ -43,7 +45,11 @@ class Survey:
         for name, device in measured.items():
             findings += cache_findings(device, self.allocators.get(name), evidence.threshold, self._holder_of)
         return Report(
-            measured, tuple(holders.list_holders(evidence, evidence.threshold)), _numbered(findings)
+            measured,
+            tuple(holders.list_holders(evidence, evidence.threshold)),
+            _numbered(findings),
+            self._workers.read(),
+            unexplained.notes(evidence, measured["cpu"].unattributed or 0),
         )
 
     def _holder_of(self, block: Block) -> str | None:

@@ -34,6 +34,25 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * 1024**power)
 
 
+def parse_limit(text: str, whole: int) -> int:
+    """A size, or a percentage of `whole`. It refuses what could be read in two ways."""
+    text = text.strip()
+    if share := re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", text):
+        if not 1 <= float(share[1]) <= 100:
+            raise NbmemError(f"{text} is not a share of RAM. Give 1% to 100%, as in 90%.")
+        return int(whole * float(share[1]) / 100)
+    if "," in text:
+        raise NbmemError(
+            f"{text} is ambiguous: is the comma a decimal point? Write it like 1.5GiB or 1500MiB."
+        )
+    nbytes = parse_size(text)
+    if text[-1] in "0123456789." and nbytes < 10**7:
+        raise NbmemError(f"{text} is ambiguous. Add a unit, as in {text}GiB, {text}MiB or {text}%.")
+    if nbytes < MIB:
+        raise NbmemError(f"{text} is too small for any kernel. Write it like 12GiB, or use off.")
+    return nbytes
+
+
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"

@@ -84,6 +84,12 @@ def shown_bytes(tensor: Any) -> int:
     return int(field(tensor, "numel")() * field(tensor, "element_size")())
 
 
+def sequence_number(node: Any) -> int:
+    """The order in which a thread made its autograd nodes."""
+    base = sys.modules["torch"]._C._FunctionBase
+    return int((base if inert.is_a(node, base) else type(node))._sequence_nr(node))
+
+
 def can_read_saved_tensors() -> bool:
     """Older versions can only unpack what a graph has saved, which may run the user's code."""
     return hasattr(inert.loaded("torch._C._autograd", "SavedTensor"), "data")
@@ -118,14 +124,18 @@ def calibration() -> Calibration:
 class TensorReader(Reader):
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         edges = [("._base", field(obj, "_base")), (".grad", grad(obj)), (".grad_fn", grad_fn(obj))]
+        return [edge for edge in edges if edge[1] is not None] + self.storages(obj)
+
+    def storages(self, obj: Any) -> list[tuple[str, Any]]:
         try:
-            edges.append(("", field(obj, "untyped_storage")()))
+            return [("", field(obj, "untyped_storage")())]
         except (RuntimeError, NotImplementedError):
+            found = []
             with contextlib.suppress(RuntimeError, NotImplementedError):
                 for part in _SPARSE_PARTS.get(str(field(obj, "layout")), ()):
                     inner = field(field(obj, "data"), part)()
-                    edges.append((f".{part}()", field(inner, "untyped_storage")()))
-        return [edge for edge in edges if edge[1] is not None]
+                    found.append((f".{part}()", field(inner, "untyped_storage")()))
+            return found
 
     def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
         others: int = field(obj, "_use_count")() - 1

@@ -139,12 +139,13 @@ class UndoStore:
         reached = heap.below(*inventory.nodes(saved.kept.values())) & heap.buffers.keys()
         saved.serials = frozenset(inventory.snapshot.births[node].serial for node in reached)
 
-    def undo(self, namespace: dict[str, Any]) -> Undo:
+    def undo(self, namespace: dict[str, Any], unguarded: Callable[[], Any]) -> Undo:
+        """The guard may stop the loading, which loses nothing, but not the putting back."""
         restored: list[str] = []
         while self.stack:
             saved = self.stack[-1]
             restores = self._load(saved)
-            with uninterrupted():
+            with uninterrupted(), unguarded():
                 restored += filter(None, (restore.put_back(namespace) for restore in restores))
                 self.stack.pop().discard()
             if not saved.continues:

@@ -47,14 +47,19 @@ def write_storage(file: IO[bytes], storage: Any, progress: Progress) -> tuple[An
 
 def read_storage(file: IO[bytes], progress: Progress, nbytes: int, device: str) -> Any:
     torch = sys.modules["torch"]
-    flat = torch.empty(nbytes, dtype=torch.uint8, device=device)
-    for start in range(0, nbytes, _CHUNK):
+    storage = torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+    read_into(file, storage, progress)
+    return storage
+
+
+def read_into(file: IO[bytes], storage: Any, progress: Progress) -> None:
+    torch, flat = sys.modules["torch"], as_bytes(storage)
+    for start in range(0, len(flat), _CHUNK):
         part = flat[start : start + _CHUNK]
-        staged = part if device == "cpu" else torch.empty(len(part), dtype=torch.uint8, device="cpu")
+        staged = part if part.is_cpu else torch.empty(len(part), dtype=torch.uint8, device="cpu")
         _read(file, staged.data_ptr(), len(part), progress)
         if staged is not part:
             part.copy_(staged)
-    return flat.untyped_storage()
 
 
 def write_array(file: IO[bytes], array: Any, progress: Progress) -> tuple[Any, ...]:

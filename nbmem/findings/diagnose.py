@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from nbmem import wording
 from nbmem.findings import (
+    bounded,
     gradients,
     graphs,
     growing,
@@ -44,6 +45,7 @@ RULES = (
     graphs.graphs,
     slices.slices,
     gradients.idle_gradients,
+    bounded.will_not_fit,
     growing.growing,
 )
 _MOST_PATHS = 6
@@ -90,6 +92,8 @@ def _sizes(evidence: Evidence, diagnosis: Diagnosis) -> dict[str, int]:
     sizes = evidence.heap.sizes(diagnosis.buffers or ())
     for change in diagnosis.changes:
         sizes.subtract(change.allocates)
+    if diagnosis.heading_for:
+        return {diagnosis.heading_for[0]: sizes[diagnosis.heading_for[0]]}
     shown = {device: nbytes for device, nbytes in sizes.items() if nbytes >= max(1, evidence.threshold)}
     if not shown and diagnosis.always_show:
         return dict((+sizes).most_common(1)) or {"cpu": 0}
@@ -111,7 +115,8 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
             verdict=diagnosis.verdict,
             device=device,
             bytes=nbytes,
-            paths=_paths(evidence, buffers),
+            paths=diagnosis.heading_for[1:2] if diagnosis.heading_for else _paths(evidence, buffers),
+            projected=diagnosis.heading_for and diagnosis.heading_for[2],
             cell=main_cell(dates),
             summary=diagnosis.summary,
             advice=diagnosis.advice,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -38,6 +38,7 @@ class Diagnosis:
     safe: bool = False
     stale: bool = False  # `%memclean --stale` takes it
     always_show: bool = False  # a bug as well as a leak, so its size does not matter
+    heading_for: tuple[str, str, int] | None = None  # device, path and full size; shown at any size
 
 
 def cut_of(changes: Iterable[Change]) -> Cut:
@@ -49,8 +50,12 @@ def names(owners: Iterable[Owner]) -> list[str]:
 
 
 class Evidence(Inventory):
-    def __init__(self, snapshot: Snapshot, history: History, threshold: int) -> None:
+    def __init__(
+        self, snapshot: Snapshot, history: History, threshold: int, room: Callable[[str], int | None]
+    ) -> None:
+        """`room` gives the bytes that are left on a device."""
         super().__init__(snapshot)
+        self.room = room
         self.history, self.threshold, self.paths = history, threshold, snapshot.paths
         self.claimed: set[int] = set()  # buffers that are in a finding already
         self.user_mask = self.heap.mask_of(*USER)

@@ -42,6 +42,8 @@ class Walk(Unwalked):
         self.user_modules = user_modules
         self.budget = budget  # how many more references may be looked at
         self.skipped: set[int] = set()  # nodes that the budget did not cover
+        # Gets an object and the function that lists its referents, and chooses which to follow.
+        self.thin_out: Callable[[Any, Callable[[Any], list[Any]]], list[Any]] | None = None
         self._reader_for = reader_for
         self._after_drain = after_drain  # gets the first new node, and runs even after an interrupt
         self._kinds: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
@@ -103,6 +105,12 @@ class Walk(Unwalked):
         obj = self.objects[node]
         if id(obj) in self.boundaries:
             return []
+        if self.thin_out:
+            referents = self.thin_out(obj, get_referents) if self.budget > 0 else []
+            self.budget -= len(referents)
+            if self.budget <= 0:
+                self.skipped.add(node)
+            return referents
         # One huge container is skipped whole, which leaves the budget for everything else.
         if self.budget > 0 and (id(type(obj)) not in _CONTAINER_TYPES or len(obj) < _C_SPEEDUP * self.budget):
             referents = get_referents(obj)

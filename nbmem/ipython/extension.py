@@ -9,8 +9,11 @@ from traitlets import TraitError
 
 from nbmem.cleaning import folder
 from nbmem.history import History
+from nbmem.ipython.aftermath import Aftermath
+from nbmem.ipython.guarding import Guard
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.magics import MemoryMagics
+from nbmem.meters.pressure import Pressure
 from nbmem.render import shown
 from nbmem.session import session
 from nbmem.settings import Nbmem
@@ -21,6 +24,9 @@ def load(shell: Any) -> None:
     session.shell, session.settings, session.history = shell, _settings(shell), History()
     shell.configurables.append(session.settings)
     hooks = CellHooks(shell, session)
+    session.pressure = Pressure()
+    hooks.add_watcher(lambda: Guard(session, shell))
+    hooks.add_watcher(lambda: Aftermath(session))
     shell.register_magics(MemoryMagics(shell, hooks))
     hooks.install()
     folder.sweep(session.settings.undo_folder)

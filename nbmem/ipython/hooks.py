@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import itertools
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +12,7 @@ from typing import Any
 
 from nbmem import render
 from nbmem.errors import NbmemError
+from nbmem.ipython.memtrack import comment_out_memtrack, first_line, options_of
 from nbmem.ipython.watcher import Watcher
 from nbmem.records import Cell, Holder, Tracked
 from nbmem.session import Baseline, Session, holding_nothing
@@ -21,38 +20,7 @@ from nbmem.tracking.diary import Diary
 from nbmem.tracking.gauge import Gauge
 from nbmem.tracking.mentions import Mentions
 
-_MEMTRACK = re.compile(r"\s*%%memtrack\s*(#.*)?\s*")
 _RAM_NOISE = 4  # times the threshold
-
-
-def comment_out_memtrack(lines: list[str]) -> list[str]:
-    """Let IPython run a `%%memtrack` cell as an ordinary one; the hooks do the tracking.
-
-    So the last expression, line numbers, `await` and everything else behave exactly as they do untracked.
-    """
-    if not lines or not _MEMTRACK.fullmatch(lines[0]):
-        return lines
-    body = list(itertools.dropwhile(str.isspace, lines[1:]))
-    if body and body[0].lstrip().startswith("%%"):  # a cell magic has to be on the first line
-        return comment_out_memtrack(body)
-    indent = body[0][: -len(body[0].lstrip())] if body else ""
-    return ["# %%memtrack\n", *(line.removeprefix(indent) for line in lines[1:])]
-
-
-# Keeps it out of IPython's completeness check, so that a terminal still waits for the rest of the cell.
-comment_out_memtrack.has_side_effects = True  # type: ignore[attr-defined]
-
-
-def asks_for_tracking(source: str) -> bool:
-    lines = (line for line in source.splitlines() if line.strip())
-    return any(
-        map(_MEMTRACK.fullmatch, itertools.takewhile(lambda line: line.lstrip().startswith("%%"), lines))
-    )
-
-
-def _first_line(source: str) -> str:
-    lines = (line.strip() for line in source.splitlines() if line.strip() and not _MEMTRACK.fullmatch(line))
-    return next(lines, "")[:60]
 
 
 def _running_count(shell: Any) -> int:
@@ -69,6 +37,11 @@ class _Run:
     baseline: Baseline | None = None
     mentions: Mentions = field(default_factory=Mentions)
     gains: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def abandon(self) -> None:
+        self.gauge.stop()
+        if self.baseline and self.baseline.forwards:
+            self.baseline.forwards.finish()
 
 
 class CellHooks:
@@ -87,6 +60,7 @@ class CellHooks:
         shell = self._shell
         with self._guarded("load"):
             self._diary.update(self._session.scope(), Mentions(), None)  # what exists already has no date
+            self._diary.note_surplus(None)
             loading = shell.displayhook.exec_result  # the rest of the cell that loads nbmem counts too
             if loading is not None:
                 self._open(loading.info, loading.execution_count)
@@ -104,10 +78,14 @@ class CellHooks:
             shell.input_transformers_cleanup.remove(comment_out_memtrack)
             shell.ast_transformers.remove(self)
         if self._run:
-            self._run.gauge.stop()
+            self._run.abandon()
         self._run, self._session.cell, self._session.before_look = None, None, lambda: None
         self._tell(lambda watcher: watcher.close())
         self.watchers.clear()
+
+    def add_watcher(self, make: Callable[[], Watcher]) -> None:
+        with self._guarded("load"):
+            self.watchers.append(make())
 
     def _tell(self, news: Callable[[Watcher], None]) -> None:
         for watcher in list(self.watchers):
@@ -142,7 +120,7 @@ class CellHooks:
         with self._guarded("start tracking"):
             self.is_running, self._info = True, info
             if self._run:
-                self._run.gauge.stop()
+                self._run.abandon()
             self._open(info, _running_count(self._shell))
 
     def _open(self, info: Any, number: int | None) -> None:
@@ -150,11 +128,11 @@ class CellHooks:
         self.is_running, self._info = True, info
         self._run, session.cell = None, number if info.store_history else None
         self._last_cell = session.cell or self._last_cell
-        if asks_for_tracking(info.raw_cell):
+        if options := options_of(info.raw_cell):
             with self._guarded("track this cell"):
-                baseline = session.start_tracking()
+                baseline = session.start_tracking(**options)
         self._run = _Run(info, session.looks, baseline.gauge if baseline else Gauge(), baseline)
-        self._tell(lambda watcher: watcher.cell_started(session.cell, _first_line(info.raw_cell)))
+        self._tell(lambda watcher: watcher.cell_started(session.cell, first_line(info.raw_cell)))
         self._run.gauge.on_sample = lambda gauge: self._tell(lambda watcher: watcher.sampled(gauge))
 
     def note_changes_between_cells(self) -> None:
@@ -182,6 +160,7 @@ class CellHooks:
         if not self.is_running or (result is not None and result.info is not self._info):
             return
         run, self._run = self._run, None
+        self._tell(lambda watcher: watcher.code_ended())
         try:
             with self._guarded("record this cell"):
                 if run:
@@ -196,7 +175,7 @@ class CellHooks:
         record = run.gauge.stop(
             session.cell,
             failed,
-            _first_line(run.info.raw_cell),
+            first_line(run.info.raw_cell),
             "_record_memory_history" in run.mentions.words,
         )
         history.cells.append(record)
@@ -205,6 +184,7 @@ class CellHooks:
         try:
             run.gains += self._diary.update(session.scope(), run.mentions, session.cell, record.seconds)
             history.cells[-1] = replace(record, _held=self._diary.holdings.sizes)
+            self._diary.note_surplus(session.cell)
             self._release_undo_leftovers()
             if run.baseline:
                 render.show(session.finish_tracking(run.baseline, record))
@@ -212,6 +192,8 @@ class CellHooks:
                 self._summarise(record, run.gains)
         finally:
             history.tick += is_work
+            if run.baseline and run.baseline.forwards:
+                run.baseline.forwards.finish()
 
     def _release_undo_leftovers(self) -> None:
         history = self._session.history

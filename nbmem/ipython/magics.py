@@ -14,6 +14,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import (
     Magics,
+    cell_magic,
     line_cell_magic,
     line_magic,
     magics_class,
@@ -21,10 +22,13 @@ from IPython.core.magic import (
     no_var_expand,
 )
 from IPython.display import display
+from traitlets import TraitError
 
 from nbmem import api, render
 from nbmem.errors import NbmemError, suggestion
-from nbmem.ipython import idle
+from nbmem.guard import hard_limit, messages
+from nbmem.ipython import fit_cell, idle
+from nbmem.ipython.guarding import Guard
 from nbmem.ipython.hooks import CellHooks
 from nbmem.records import Explanation
 from nbmem.render import shown
@@ -36,7 +40,9 @@ FLAGS = {
     "memplot": ("-o",),
     "mempanel": (),
     "memreport": (),
-    "memtrack": (),
+    "memtrack": ("--modules",),
+    "memguard": ("--hard",),
+    "memfit": (),
 }
 
 
@@ -87,6 +93,9 @@ class MemoryMagics(Magics):
             for x, y in batches:
                 losses.append(criterion(model(x), y))
 
+            %%memtrack --modules      also parameters, gradients and saved activations by module
+            model(x).sum().backward()
+
             %memtrack model = build_model()
 
             %memtrack on      a one-line summary under every cell that moves memory
@@ -94,8 +103,10 @@ class MemoryMagics(Magics):
         """
         statement = line.strip()
         if cell is not None:
-            _parse("memtrack", line)
-            return self._run_tracked(cell, local_ns)
+            flags, _ = _parse("memtrack", line)
+            return self._run_tracked(cell, local_ns, modules=bool(flags))
+        if statement.startswith("--modules "):
+            return self._run_tracked(statement.removeprefix("--modules").strip(), local_ns, modules=True)
         switch = statement.partition("#")[0].strip()
         if switch in ("on", "off"):
             self.hooks.summarise_every_cell = switch == "on"
@@ -114,7 +125,7 @@ class MemoryMagics(Magics):
             raise UsageError(f"%memtrack takes a statement, on or off. {hint}")
         return self._run_tracked(statement, local_ns)
 
-    def _run_tracked(self, source: str, local_ns: dict[str, Any] | None) -> Any:
+    def _run_tracked(self, source: str, local_ns: dict[str, Any] | None, modules: bool = False) -> Any:
         """For a statement, and for `run_cell_magic`. A typed `%%memtrack` cell goes through `hooks`."""
         shell = self.shell
         source = shell.transform_cell(source)
@@ -128,7 +139,7 @@ class MemoryMagics(Magics):
         ]
         if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
             raise UsageError("%memtrack cannot await. Start the cell with %%memtrack, or use %memtrack on.")
-        with api.track():
+        with api.track(modules=modules):
             for code in codes:
                 value = session.in_flight["result"] = eval(
                     code, shell.user_global_ns, local_ns or shell.user_ns
@@ -224,6 +235,56 @@ class MemoryMagics(Magics):
         flags, _ = _parse("memundo", line)
         with _one_line_errors():
             render.show(session.store.forget() if flags else api.undo())
+
+    @no_var_expand
+    @cell_magic
+    def memfit(self, line: str, cell: str) -> None:
+        """Find the largest value of a variable at which this cell fits in memory. Nothing is trained.
+
+        ::
+
+            %%memfit batch_size
+            for x, y in DataLoader(dataset, batch_size=batch_size):
+                criterion(model(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        It tries tiny values, ends each trial after its second optimizer step, and puts everything back.
+        """
+        name, scope = " ".join(_parse("memfit", line, takes_targets=True)[1]), session.scope()
+        with _one_line_errors():
+            step = fit_cell.as_step(self.shell, name, cell)
+            values = [
+                scope.namespace[each] for each in scope.names() if each not in self.shell.user_ns_hidden
+            ]
+            render.show(session.fit(step, name, scope.namespace, values))
+
+    @line_magic
+    def memguard(self, line: str) -> None:
+        """Show or set the guard, which stops a growing cell before the kernel is killed for lack of RAM.
+
+        ::
+
+            %memguard               show it
+            %memguard 12G           also stop at this size; 1.5 GiB, 512mb and 90% work too
+            %memguard 12G --hard    also refuse any one allocation that would pass it (Linux)
+            %memguard on            only stop where the system would kill, which is the default
+            %memguard off
+        """
+        flags, _ = _parse("memguard", line, takes_targets=True)
+        setting = line.partition("#")[0].replace("--hard", "").strip().strip("'\"")
+        if flags and (setting == "off" or not hard_limit.IS_AVAILABLE):
+            raise UsageError("--hard needs Linux, and a guard that is on. Leave it out.")
+        if setting or flags:
+            try:
+                session.settings.guard = setting or session.settings.guard.replace("off", "on")
+            except TraitError as error:
+                raise UsageError(f"{error} {suggestion(setting, ['on', 'off'], '')}".strip()) from None
+            session.settings.guard_is_hard = bool(flags)
+            for watcher in self.hooks.watchers:
+                if isinstance(watcher, Guard):
+                    watcher.rearm()
+        print(messages.status(session.settings.guard, session.settings.guard_is_hard, session.lines()))
 
     @line_magic
     def mempanel(self, line: str) -> None:

@@ -21,6 +21,9 @@ class Watcher:
     def sampled(self, gauge: Gauge) -> None:
         """Called on the sampler's thread, many times a second, only while a cell runs."""
 
+    def code_ended(self) -> None:
+        """The user's code is done, and nbmem is about to record the cell."""
+
     def cell_ended(self, result: Any) -> None:
         """`result` is IPython's `ExecutionResult`, or None if the cell was interrupted in an `await`."""
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import os
 import sys
 
 import psutil
 
 from nbmem.errors import NbmemError
-from nbmem.meters import cgroup
+from nbmem.meters import cgroup, quick
 from nbmem.wording import KIB, parse_size
 
 
@@ -20,7 +21,18 @@ def _process(pid: int) -> psutil.Process:
 
 
 def resident() -> int:
-    return int(_process(os.getpid()).memory_info().rss)
+    pages = quick.read("/proc/self/statm").split()
+    return int(pages[1]) * mmap.PAGESIZE if pages else int(_process(os.getpid()).memory_info().rss)
+
+
+def anonymous() -> int:
+    """What the system cannot take back from this process: all but the pages of files."""
+    return quick.total(quick.read("/proc/self/status"), "RssAnon", "RssShmem", "VmSwap") or resident()
+
+
+def writable_address_space() -> int:
+    """What has been asked for, written to or not. Zero where that is unknown."""
+    return quick.total(quick.read("/proc/self/status"), "VmData")
 
 
 def highest_resident() -> int:
@@ -34,10 +46,13 @@ def highest_resident() -> int:
 
 def limit() -> int:
     """The tightest of physical RAM, the cgroup's limit and JupyterHub's MEM_LIMIT."""
-    limits = [psutil.virtual_memory().total, cgroup.limit()]
-    with contextlib.suppress(NbmemError):
-        limits.append(parse_size(os.environ.get("MEM_LIMIT", "")))
-    return min(filter(None, limits))
+    return min(filter(None, [psutil.virtual_memory().total, cgroup.limit(), advised_limit()]))
+
+
+def advised_limit() -> int | None:
+    with contextlib.suppress(KeyError, NbmemError):
+        return parse_size(os.environ["MEM_LIMIT"])
+    return None
 
 
 def workers() -> int | None:

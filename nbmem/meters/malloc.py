@@ -38,6 +38,12 @@ def in_use() -> int | None:
     return None if info is None else int(info.uordblks + info.hblkhd)
 
 
+def kept() -> int:
+    """Free bytes in malloc's arenas, trimmed or not. Zero where that is unknown."""
+    info = _info()
+    return 0 if info is None else int(info.fordblks)
+
+
 def cached() -> int | None:
     """An estimate of the freed memory that `trim` would hand back."""
     info = _info()

@@ -6,8 +6,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nbmem.records import Cell, Cells, Cleanup, Explanation, Finding, Report, Result, Tracked, Undo
-from nbmem.render import cleanups, common, html, reports, runs, text
+from nbmem.records import (
+    Cell,
+    Cells,
+    Cleanup,
+    Crash,
+    Explanation,
+    Finding,
+    Fit,
+    OutOfMemory,
+    Report,
+    Result,
+    Tracked,
+    Undo,
+)
+from nbmem.render import cleanups, common, fits, html, reports, runs, shortages, text
 from nbmem.render.blocks import Block
 
 _LAYOUTS: dict[type, Callable[[Any], list[Block]]] = {
@@ -19,6 +32,9 @@ _LAYOUTS: dict[type, Callable[[Any], list[Block]]] = {
     Cells: runs.cells_blocks,
     Cleanup: cleanups.cleanup_blocks,
     Undo: cleanups.undo_blocks,
+    OutOfMemory: shortages.out_of_memory_blocks,
+    Fit: fits.fit_blocks,
+    Crash: shortages.crash_blocks,
 }
 
 

@@ -8,11 +8,14 @@ from nbmem import wording
 from nbmem.records import (
     Finding,
     Holder,
+    Layer,
+    Worker,
 )
-from nbmem.render.blocks import Block, Line, Verdict
+from nbmem.render.blocks import Block, Line, Share, Table, Verdict
 from nbmem.wording import device_name, size
 
 MOST_ROWS = 15
+_MOST_WORKERS = 32
 _LONGEST_PATH = 140
 
 
@@ -43,6 +46,39 @@ def rest(shown: int, listed: int) -> list[Block]:
     return [Line(f"and {wording.count(listed - shown, 'smaller holder')}", "quiet")] if listed > shown else []
 
 
+def layer_blocks(layers: Sequence[Layer]) -> list[Block]:
+    if not layers:
+        return []
+    largest = max(1, *(row.parameters + row.gradients + row.activations for row in layers))
+    columns = ("`Module", "Type", ">Parameters", ">Gradients", ">Saved activations")
+    rows = [
+        (row.name, row.type, *map(size, (row.parameters, row.gradients, row.activations))) for row in layers
+    ]
+    shares = [
+        Share(row.activations / largest, (row.parameters + row.gradients + row.activations) / largest)
+        for row in layers
+    ]
+    return [Table(columns, rows, shares)]
+
+
+def worker_blocks(workers: Sequence[Worker]) -> list[Block]:
+    rows = [
+        (
+            str(each.pid),
+            each.name,
+            size(each.private),
+            "" if each.growth is None else wording.change(each.growth),
+        )
+        for each in workers
+        if each.private >= wording.MIB
+    ]
+    if not rows:
+        return []
+    more = [Line(f"and {wording.count(len(rows) - _MOST_WORKERS, 'smaller worker')}", "quiet")]
+    table = Table((">Worker's pid", "Name", ">Private memory", ">Since first seen"), rows[:_MOST_WORKERS])
+    return [table, *(more if len(rows) > _MOST_WORKERS else [])]
+
+
 def short(path: str) -> str:
     """The start and the end of a path are what matter. The record has all of it."""
     return (
@@ -62,5 +98,6 @@ def finding_blocks(finding: Finding) -> list[Block]:
         command = f"`%memclean {finding.number}`  {finding.action.label}"
         command += "" if finding.action.lossless else " (cannot be undone)"
     title = f"{by_device({finding.device: finding.bytes})}" if finding.bytes else "a bug, whatever its size"
+    title = f"heading for {by_device({finding.device: finding.projected})}" if finding.projected else title
     title = f"#{finding.number}  {title}" if finding.number else title
     return [Verdict(finding.verdict, title, finding.summary, paths, finding.advice, command)]

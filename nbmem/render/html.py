@@ -25,6 +25,11 @@ _COLOURS = {
     "cuBLAS workspace": "#9a7fc9",
     "unattributed": "#9aa0a6",
     "CUDA context": _GREY,
+    "weights": _BLUE,
+    "gradients": "#9a7fc9",
+    "optimizer state": _GREEN,
+    "activations": _AMBER,
+    "other": "#9aa0a6",
     "workers": "#b5835a",
     "other processes": "#c97fb0",
 }

@@ -37,7 +37,9 @@ def heading(text: str) -> str:
 
 
 def devices(report: Report) -> str:
-    return "".join(_device(report.devices[name], report) for name in gpus_first(report.devices))
+    return "".join(_device(report.devices[name], report) for name in gpus_first(report.devices)) + "".join(
+        line(note, "quiet small") for note in report.notes
+    )
 
 
 def _device(device: Device, report: Report) -> str:
@@ -63,6 +65,7 @@ def _device(device: Device, report: Report) -> str:
 
 def finding(found: Finding) -> str:
     amount = by_device({found.device: found.bytes}) if found.bytes else "a bug"
+    amount = f"heading for {size(found.projected)}" if found.projected else amount
     badge = tag("span", f"badge badge-{found.verdict}", VERDICT_LABELS[found.verdict])
     return tag("div", "", badge, f"<b>{escape(amount)}</b>") + line(found.summary)
 

@@ -22,6 +22,7 @@ from nbmem.render.common import (
     rest,
     short,
     total,
+    worker_blocks,
 )
 from nbmem.wording import device_name, size
 
@@ -33,31 +34,27 @@ def report_blocks(report: Report) -> list[Block]:
     for finding in sorted(report.findings, key=lambda each: each.verdict == "cache"):
         found += finding_blocks(finding)
     rows = first_few(sorted(report.holders, key=lambda row: -(row.retained + row.reachable / 8)))
-    if rows:
-        largest = max(1, *(row.reachable for row in rows))
-        columns = (
-            "`Allocated at" if report._from_file else "`Holder",
-            "Device",
-            ">Frees",
-            ">Reaches",
-            ">Cell",
-            "What",
+    found += [*holder_table(rows, report._from_file), *rest(len(rows), len(report.holders))]
+    return [*found, *worker_blocks(report.workers), *map(Line, report.notes)]
+
+
+def holder_table(rows: Sequence[Holder], from_file: bool = False) -> list[Block]:
+    if not rows:
+        return []
+    largest = max(1, *(row.reachable for row in rows))
+    columns = ("`Allocated at" if from_file else "`Holder", "Device", ">Frees", ">Reaches", ">Cell", "What")
+    cells = [
+        (
+            row.name,
+            device_name(row.device),
+            ("at least " if row.at_least else "") + size(row.retained),
+            size(row.reachable),
+            row._made_in,
+            _what(row),
         )
-        cells = [
-            (
-                row.name,
-                device_name(row.device),
-                ("at least " if row.at_least else "") + size(row.retained),
-                size(row.reachable),
-                row._made_in,
-                _what(row),
-            )
-            for row in rows
-        ]
-        found.append(
-            Table(columns, cells, [Share(row.retained / largest, row.reachable / largest) for row in rows])
-        )
-    return found + rest(len(rows), len(report.holders))
+        for row in rows
+    ]
+    return [Table(columns, cells, [Share(row.retained / largest, row.reachable / largest) for row in rows])]
 
 
 def _headline(report: Report) -> str:

@@ -13,12 +13,14 @@ from nbmem.render.common import (
     finding_blocks,
     first_few,
     gpus_first,
+    layer_blocks,
     rest,
     total,
 )
 from nbmem.wording import device_name, size
 
 _MOST_CELLS = 40
+_NOTABLE_WORKERS = 16 * wording.MIB
 
 
 def _run_line(run: Cell) -> str:
@@ -29,6 +31,8 @@ def _run_line(run: Cell) -> str:
         if peak - max(change, 0) >= max(wording.MIB, peak // 50):
             text += f", peak {'at least ' if name in run.peak_at_least else ''}{wording.change(peak)}"
         parts.append(text)
+    if run.workers >= _NOTABLE_WORKERS:
+        parts.append(f"workers up to {size(run.workers)}")
     return "  |  ".join([*parts, wording.duration(run.seconds)])
 
 
@@ -37,6 +41,10 @@ def cell_blocks(run: Cell) -> list[Block]:
 
 
 def tracked_blocks(tracked: Tracked) -> list[Block]:
+    return [*_outcome(tracked), *layer_blocks(tracked.modules), *map(Line, tracked.notes)]
+
+
+def _outcome(tracked: Tracked) -> list[Block]:
     rows = first_few(tracked.survivors)
     survivors: list[Block] = []
     if rows:

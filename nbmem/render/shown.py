@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbmem.errors import NbmemError
-from nbmem.records import Finding, Report, Result, Tracked
+from nbmem.records import Finding, OutOfMemory, Report, Result, Tracked
 
 _by_number: dict[int, Finding] = {}
 
@@ -11,7 +11,7 @@ _by_number: dict[int, Finding] = {}
 def remember(result: Result) -> None:
     if isinstance(result, Report):
         forget()
-    findings = result.findings if isinstance(result, (Report, Tracked)) else [result]
+    findings = result.findings if isinstance(result, (Report, Tracked, OutOfMemory)) else [result]
     _by_number.update((each.number, each) for each in findings if isinstance(each, Finding))
 
 

@@ -15,6 +15,7 @@ from nbmem.meters import cuda, host, malloc
 from nbmem.tracking import usage
 from nbmem.tracking.holdings import Holdings
 from nbmem.tracking.mentions import Mentions
+from nbmem.tracking.surplus import SurplusMeter
 from nbmem.tracking.touched import Touched
 from nbmem.wording import MIB
 
@@ -32,6 +33,7 @@ class Diary:
     def __init__(self, history: History) -> None:
         self.history = history
         self.holdings = Holdings(history.births)
+        self._surplus = SurplusMeter(0)
         self._identities: dict[str, int] = {}
         self._unfinished: dict[str, int | None] = {}  # names too large to walk, and since which cell
         self._in_use = _memory_in_use()
@@ -63,6 +65,10 @@ class Diary:
             if unexplained >= _WORTH_A_CENSUS and not self._unfinished:
                 self._date_strays(touched.walk, budget, cell)
             return touched.gains(new)
+
+    def note_surplus(self, cell: int | None) -> None:
+        if surplus := self._surplus.after_cell(cell, self.holdings.in_ram):
+            self.history.surpluses.append(surplus)
 
     def _date_touched(self, touched: Touched, cell: int | None) -> set[int]:
         """Stamp what the walk found, and return the nodes that are new."""

@@ -11,7 +11,7 @@ from nbmem.meters import cuda, host
 from nbmem.meters.cuda_trace import Trace
 from nbmem.records import ByName, Cell, Curve
 
-_INTERVAL = 0.02  # seconds
+INTERVAL = 0.02  # seconds
 _MOST_POINTS = 120
 
 
@@ -36,7 +36,8 @@ class Gauge:
         self._start = _read()
         self._sampled: dict[str, int] = {}
         self._points = [(0.0, {device: level for device, (level, _) in self._start.items()})]
-        self._spacing = _INTERVAL
+        self._spacing = self.interval = INTERVAL
+        self._in_workers = 0
         self.on_sample: Callable[[Gauge], None] | None = None  # runs on the sampler's thread
         self._trace = Trace() if exact else None
         self._stopped = threading.Event()
@@ -49,11 +50,14 @@ class Gauge:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
+    def note_workers(self, nbytes: int) -> None:
+        self._in_workers = max(self._in_workers, nbytes)
+
     def curve(self, cell: int | None) -> Curve:
         return Curve(cell, tuple(self._points))
 
     def _sample(self) -> None:
-        while not self._stopped.wait(_INTERVAL):
+        while not self._stopped.wait(self.interval):
             with contextlib.suppress(Exception):  # torch may be halfway through starting CUDA
                 self._note(levels())
             if self.on_sample:
@@ -97,5 +101,13 @@ class Gauge:
             if not (is_complete or record > old_record or highest >= record == old_record):
                 at_least.append(device)
         return Cell(
-            cell, seconds, ByName(start), ByName(change), ByName(peak), tuple(at_least), failed, source
+            cell,
+            seconds,
+            ByName(start),
+            ByName(change),
+            ByName(peak),
+            tuple(at_least),
+            failed,
+            source,
+            self._in_workers,
         )

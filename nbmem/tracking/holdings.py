@@ -27,6 +27,7 @@ class Holdings:
         self._by_name: dict[str, dict[int, _Held]] = {}  # then by the id of the object that has the memory
         self._nameless: dict[int, _Held] = {}
         self.sizes: dict[tuple[str, str], int] = {}  # by (name, device). Replaced, never changed
+        self.in_ram = 0
 
     def update(self, touched: Touched, gone: Collection[str]) -> None:
         walk, stamps = touched.walk, self._births.stamps
@@ -54,6 +55,7 @@ class Holdings:
                 del self._nameless[key]
             self._count(name, held, counted, sizes)
         self._count(NO_NAME, self._nameless, counted, sizes)
+        self.in_ram = sum(nbytes for (_, device), nbytes in sizes.items() if device == "cpu")
         self.sizes = dict(sizes.most_common(_MOST_NAMES))
 
     def _count(

@@ -2,29 +2,8 @@ import contextlib
 
 import pytest
 
+from support.gpu import prepare
 from support.kernel import Kernel
-
-HELPERS = """
-import ctypes, os
-sim = ctypes.CDLL(None)
-
-def gpu(index=0):
-    return nbmem.report().to_dict()['devices'][f'cuda:{index}']
-
-def parts(device):
-    return sum(device[name] for name in ('live', 'workspace', 'unattributed', 'cached', 'fragmented'))
-
-def emptied():
-    before = torch.cuda.memory_reserved()
-    torch.cuda.empty_cache()
-    return before - torch.cuda.memory_reserved()
-"""
-
-
-def prepare(kernel):
-    kernel.start_over("cuda")
-    kernel.run(HELPERS)
-    return kernel
 
 
 @pytest.fixture(scope="module")

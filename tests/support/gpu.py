@@ -46,3 +46,26 @@ def simulated_environment():
         give_up = pytest.fail if os.environ.get("NBMEM_REQUIRE_CUDA") else pytest.skip
         give_up(f"cudasim does not run here: {found}")
     return found
+
+
+HELPERS = """
+import ctypes, os
+sim = ctypes.CDLL(None)
+
+def gpu(index=0):
+    return nbmem.report().to_dict()['devices'][f'cuda:{index}']
+
+def parts(device):
+    return sum(device[name] for name in ('live', 'workspace', 'unattributed', 'cached', 'fragmented'))
+
+def emptied():
+    before = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    return before - torch.cuda.memory_reserved()
+"""
+
+
+def prepare(kernel):
+    kernel.start_over("cuda")
+    kernel.run(HELPERS)
+    return kernel

@@ -1,0 +1,70 @@
+"""What is growing in a running cell: two rough weighings of every variable, locals included."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from nbmem.adapters import estimate, scan
+from nbmem.adapters.scope import Scope
+from nbmem.heap import census, frames, inert
+
+_MACHINERY = (
+    *("IPython", "ipykernel", "ipykernel_launcher", "traitlets", "tornado", "zmq", "asyncio", "selectors"),
+    *("threading", "runpy", "tqdm", "debugpy", "jedi", "parso", "prompt_toolkit"),
+)
+
+
+class Place(NamedTuple):
+    """A variable, or a container inside one."""
+
+    label: str
+    nbytes: int
+    items: int | None
+    capacity: int | None
+
+
+def weigh_everything(scope: Scope) -> dict[str, Place]:
+    found: dict[str, Place] = {}
+    with scan.holding_still():
+        scales, seen = estimate.Scales(scope), set[int]()
+        for name, where, value in _variables(scope):
+            # Inner containers first, so that the variable itself gets only what is left.
+            for path, part, capacity in reversed(estimate.parts(name, value, scales.boundaries, seen)):
+                label, nbytes = f"`{path}`{where}", int(scales.weigh(part).get("cpu", 0))
+                nbytes += found[label].nbytes if label in found else 0
+                found[label] = Place(label, nbytes, estimate.length(part), capacity)
+    return found
+
+
+def growing(before: dict[str, Place], after: dict[str, Place], growth: int) -> Place | None:
+    """The place that explains most of `growth`. New ones come second, as they tend to be temporaries."""
+    gains = {label: place.nbytes - before[label].nbytes for label, place in after.items() if label in before}
+    new = {label: after[label].nbytes for label in after.keys() - before.keys()}
+    for candidates in (gains, new):
+        best = max(candidates, key=candidates.__getitem__, default=None)
+        if best is not None and 4 * candidates[best] >= growth:
+            return after[best]
+    return None
+
+
+def _variables(scope: Scope) -> Iterator[tuple[str, str, Any]]:
+    """(name, where it is, value), outermost first."""
+    yield from ((name, "", scope.namespace.get(name)) for name in scope.names())
+    threads = {each.ident: f" on thread {inert.attribute(each, '_name')}" for each in threading.enumerate()}
+    threads[threading.main_thread().ident] = ""
+    running = [(threads.get(thread, ""), frame) for thread, frame in reversed(frames.running())]
+    # The generator that a `for` loop draws from is in no variable.
+    paused = (each.gi_frame for each in census.instances({id(types.GeneratorType)}) if not each.gi_running)
+    for thread, frame in [*running, *(("", frame) for frame in paused if frame)]:
+        module = frame.f_globals.get("__name__")
+        if type(module) is str and module.partition(".")[0] not in _MACHINERY and not _is_in_forward(frame):
+            where = f" in {frame.f_code.co_name}(){thread}"
+            yield from ((name, where, value) for name, value in frames.local_variables(frame).items())
+
+
+def _is_in_forward(frame: types.FrameType) -> bool:
+    """There, whichever variable has the newest activation would be blamed for them all."""
+    return any(each.f_code.co_name == "_wrapped_call_impl" for each in frames.stack(frame))

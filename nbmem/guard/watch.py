@@ -1,0 +1,99 @@
+"""The guard of one running cell.
+
+The sampler's thread decides. It then signals the main thread, which holds still while its variables are
+weighed, and in which the error is raised.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import NamedTuple
+
+from nbmem.adapters import models
+from nbmem.adapters.scope import Scope
+from nbmem.guard import messages, suspects
+from nbmem.guard.progress import Progress
+from nbmem.guard.suspects import Place
+from nbmem.guard.trend import Trend
+from nbmem.heap import frames, inert
+from nbmem.meters.pressure import Line
+from nbmem.records import Worker
+
+
+class _Weighing(NamedTuple):
+    places: dict[str, Place]
+    level: int
+    in_workers: int
+    at: float
+
+
+class Watch:
+    def __init__(self, level: int, in_workers: int) -> None:
+        self.trend, self._progress = Trend(time.monotonic(), level), Progress()
+        self.places: dict[str, Place] = {}  # from the latest weighing
+        self._in_workers = in_workers
+        self._start = _Weighing({}, level, in_workers, time.monotonic())
+        self._first: _Weighing | None = None
+        self._paused = 0.0  # seconds spent on weighings since the first
+        self._warn_at: int | None = None  # the level at which to weigh a second time, and warn
+        self._has_warned = False
+
+    def add(self, level: int, in_workers: int, lines: list[Line]) -> tuple[str, Line] | None:
+        """Returns what the main thread should do about which line: "weigh", "warn" or "stop"."""
+        trend, self._in_workers = self.trend, in_workers
+        trend.add(time.monotonic(), level)
+        self._progress.add(level)
+        if line := next(filter(trend.must_stop, lines), None):
+            return "stop", line
+        if self._has_warned or not trend.is_growing:
+            return None
+        if self._warn_at is not None:
+            return ("warn", lines[0]) if level >= self._warn_at else None
+        projection = self._progress.projection() if 10 * trend.grown >= lines[0].room else None
+        is_doomed = projection is not None and projection.more > lines[0].room
+        return ("weigh", lines[0]) if is_doomed or any(map(trend.is_nearing, lines)) else None
+
+    def act(
+        self, step: str, line: Line, scope: Scope, frame: FrameType, workers: Callable[[], tuple[Worker, ...]]
+    ) -> str:
+        """On the main thread. Returns the text of the warning or of the error."""
+        level, reached_at = self.trend.level, time.monotonic()
+        self.places = suspects.weigh_everything(scope)
+        earlier = self._first or self._start
+        if step == "weigh":
+            self._first = _Weighing(self.places, level, self._in_workers, time.monotonic())
+            self._warn_at = level + max(2**20, min(line.room // 8, self.trend.grown // 4))
+            return ""
+        gained = level - earlier.level
+        is_measured = earlier is not self._start and gained > 0
+        are_workers = 2 * (self._in_workers - earlier.in_workers) > gained > 0
+        seconds = max(reached_at - earlier.at - self._paused, 1e-3)
+        self._paused += time.monotonic() - reached_at
+        model = _model_in_forward(frame)
+        growth = messages.Growth(
+            line,
+            gained / seconds if is_measured else max(1, self.trend.rate),
+            suspects.growing(earlier.places, self.places, max(1, gained)),
+            workers() if are_workers else (),
+            self._progress.projection(),
+            model,
+        )
+        self._has_warned = True
+        if step == "warn":
+            return messages.warning(growth)
+        self.trend = Trend(time.monotonic(), level)  # the cell may catch the error, and go on growing
+        return messages.stop(growth)
+
+    def give_up(self, step: str, line: Line, error: Exception) -> str:
+        """The same text as `act`, without the cause, for when weighing has failed."""
+        growth = messages.Growth(line, max(1, self.trend.rate), None, (), None, failure=type(error).__name__)
+        self._has_warned, self.trend = True, Trend(time.monotonic(), self.trend.level)
+        return messages.stop(growth) if step == "stop" else messages.warning(growth)
+
+
+def _model_in_forward(frame: FrameType) -> str:
+    calls = (each for each in frames.stack(frame) if each.f_code.co_name == "_call_impl")
+    found = [module for each in calls if models.is_module(module := frames.local_variables(each).get("self"))]
+    return inert.type_name(found[-1]) if found else ""

@@ -1,0 +1,45 @@
+"""Reads the small files of /proc and /sys without letting go of the GIL.
+
+A thread that lets go waits 5 ms to get it back from a busy cell. With several calls for each file, a sample
+would take longer than a fast leak needs to reach the limit.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import sys
+from typing import Any
+
+_MOST_BYTES = 8192
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.PyDLL(None) if sys.platform == "linux" else None
+
+
+def read(path: str | os.PathLike[str]) -> bytes:
+    """Empty if there is no such file, or on other systems than Linux."""
+    libc = _libc()
+    descriptor = libc.open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC) if libc else -1
+    if descriptor < 0:
+        return b""
+    try:
+        buffer = ctypes.create_string_buffer(_MOST_BYTES)
+        length = libc.read(descriptor, buffer, ctypes.c_size_t(_MOST_BYTES))
+        return ctypes.string_at(buffer, max(0, length))
+    finally:
+        libc.close(descriptor)
+
+
+def figures(text: bytes, *names: str) -> list[int | None]:
+    """The number after each name, in bytes, from lines like `RssAnon:  12 kB` or `active_file 4096`."""
+    found = (re.search(rb"\n%s:?\s+(\d+)( kB)?" % name.encode(), b"\n" + text) for name in names)
+    return [match and int(match[1]) * (1024 if match[2] else 1) for match in found]
+
+
+def total(text: bytes, *names: str) -> int:
+    return sum(filter(None, figures(text, *names)))

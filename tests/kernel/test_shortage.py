@@ -1,0 +1,56 @@
+"""Explanations of failed allocations in RAM, and `%%memtrack --modules`."""
+
+import pytest
+
+MLP = "model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256), nn.Tanh()); x = torch.ones(512, 256)"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("np.ones(2**47)", "A request for 1024.0 TiB failed"),
+        ("torch.ones(2**47)", "A request for 512.0 TiB failed"),
+        ("bytearray(2**60)", "Out of RAM."),
+        (
+            "try: torch.ones(2**47)\nexcept RuntimeError as e: raise ValueError from e",
+            "No cleanup would be enough",
+        ),
+    ],
+)
+def test_it_is_explained_unasked_and_the_frames_stay(notebook, code, expected):
+    notebook.run(f"def train(batch): exec({code!r})")
+    assert expected in notebook.run("train(mib(4))", raises=True).text
+    assert notebook.value("sys.last_traceback.tb_next.tb_next.tb_frame.f_locals['batch'].numel()") == 2**20
+
+
+@pytest.mark.parametrize(
+    "code", ["1 / 0", "raise RuntimeError('out of memory lane')", "raise RuntimeError(3)"]
+)
+def test_other_errors_get_nothing(notebook, code):
+    assert notebook.run(code, raises=True).text == ""
+
+
+def test_modules_count_each_saved_buffer_once(notebook):
+    notebook.run(MLP)
+    notebook.run("with nbmem.track(modules=True, show=False) as tracked: model(x).sum().backward()")
+    rows = notebook.value("{m.name: [m.parameters, m.gradients, m.activations] for m in tracked.modules}")
+    first, second = 4 * 257 * 1024, 4 * 1025 * 256
+    assert rows == {
+        "model": [first + second, first + second, 3 * 2**20],
+        "model[0]": [first, first, 2**19],
+        "model[1]": [0, 0, 2**21],
+        "model[2]": [second, second, 0],
+        "model[3]": [0, 0, 2**19],
+    }
+
+
+def test_modules_leave_no_hook_and_keep_autograds_checks(notebook):
+    notebook.run(MLP)
+    outcome = notebook.run("%%memtrack --modules\nout = model(x)\nout.add_(1).sum().backward()", raises=True)
+    assert "modified by an inplace operation" in outcome.error
+    assert "Saved activations" in outcome.text
+    assert notebook.value(
+        "[len(v) for k, v in vars(nn.modules.module).items() if k.startswith('_global_forward')]"
+    )[:2] == [0, 0]
+    assert "No module was called" in notebook.run("%%memtrack --modules\n1").text
+    assert "--modules" in notebook.run("%%memtrack --module\n1", raises=True).error

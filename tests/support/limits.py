@@ -1,0 +1,41 @@
+"""A container's limit, without a cgroup: a thread that kills the test's own kernel at a size."""
+
+import contextlib
+import re
+import threading
+import time
+
+import psutil
+
+from support.kernel import MIB, Kernel
+
+
+def anonymous(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return int(re.search(r"RssAnon:\s+(\d+)", status.read())[1]) * 1024
+
+
+class LimitedKernel(Kernel):
+    def __init__(self, **variables):
+        super().__init__(**variables)
+        self.process = psutil.Process(self.value("__import__('os').getpid()"))
+        self._ended = threading.Event()
+
+    def __exit__(self, *details):
+        self._ended.set()
+        super().__exit__(*details)
+
+    def limit(self, room_in_mib, guard=True):
+        """Kill it once it has taken that much more. Returns the limit in bytes."""
+        size = (anonymous(self.process.pid) // MIB + room_in_mib) * MIB
+        if guard:
+            self.run(f"%memguard {size // MIB}MiB")
+        threading.Thread(target=self._watch, args=(size,), daemon=True).start()
+        return size
+
+    def _watch(self, size):
+        with contextlib.suppress(OSError, TypeError, psutil.Error):  # it has ended
+            while not self._ended.is_set():
+                if anonymous(self.process.pid) > size:
+                    self.process.kill()
+                time.sleep(0.002)
