@@ -289,7 +289,7 @@ class Session:
 
     def undo(self) -> Undo:
         with holding_nothing():
-            return self.store.undo(self.scope().namespace, self.unguarded)
+            return self.store.undo(self.scope().namespace, self.lines()[0].room * 49 // 50, self.unguarded)
 
 
 @contextlib.contextmanager

@@ -77,14 +77,13 @@ class Scales:
     """Weighs one thing after another. What two share counts for the first. Use it inside `holding_still`."""
 
     def __init__(self, scope: Scope) -> None:
-        self._walk = walk = scope.new_walk()
+        self._walk = scope.new_walk()
         self._unsampled: list[Any] = []
         self._python_bytes = 0
         self._seen: set[int] = set()
         self._addresses: set[int] = set()
-        self.boundaries = walk.boundaries
+        self.boundaries = self._walk.boundaries
         self.python_bytes = 0.0  # of all that has been weighed, outside buffers
-        walk.thin_out = self._set_aside_if_long
 
     def weigh(self, obj: object) -> dict[str, float]:
         """Bytes by device."""
@@ -117,7 +116,11 @@ class Scales:
         for obj in objects:
             self._count(obj)
             walk.add(obj)
-        walk.drain()
+        walk.thin_out = self._set_aside_if_long
+        try:
+            walk.drain()
+        finally:
+            walk.thin_out = None  # a cycle would keep all that was weighed alive
         found = {"cpu": self._python_bytes}
         for node in range(first, len(walk.objects)):
             if (extent := walk.extents.get(node)) and extent.address not in self._addresses:

@@ -21,7 +21,7 @@ from nbmem.cleaning.apply import uninterrupted
 from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.streams import Progress
-from nbmem.errors import CannotSave, NbmemError
+from nbmem.errors import CannotSave, MemoryGuardError, NbmemError
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Kind, Owner
 from nbmem.records import Undo
@@ -139,12 +139,14 @@ class UndoStore:
         reached = heap.below(*inventory.nodes(saved.kept.values())) & heap.buffers.keys()
         saved.serials = frozenset(inventory.snapshot.births[node].serial for node in reached)
 
-    def undo(self, namespace: dict[str, Any], unguarded: Callable[[], Any]) -> Undo:
-        """The guard may stop the loading, which loses nothing, but not the putting back."""
+    def undo(self, namespace: dict[str, Any], room: int, unguarded: Callable[[], Any]) -> Undo:
+        """The guard may stop the loading of more than there is `room` for, which loses nothing."""
         restored: list[str] = []
         while self.stack:
             saved = self.stack[-1]
-            restores = self._load(saved)
+            room -= saved.nbytes
+            with unguarded() if room > 0 else contextlib.nullcontext():
+                restores = self._load(saved)
             with uninterrupted(), unguarded():
                 restored += filter(None, (restore.put_back(namespace) for restore in restores))
                 self.stack.pop().discard()
@@ -183,4 +185,6 @@ class UndoStore:
 
 
 def _brief(error: BaseException) -> str:
+    if isinstance(error, MemoryGuardError):
+        return "RAM was about to run out"
     return f"{type(error).__name__}: " + str(error).partition("\n")[0][:200]

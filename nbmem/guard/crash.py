@@ -46,6 +46,14 @@ def _lock(descriptor: int) -> bool:
     return True
 
 
+def _write_at_start(descriptor: int, data: bytes) -> None:
+    if sys.platform == "win32":
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        os.write(descriptor, data)
+    else:
+        os.pwrite(descriptor, data, 0)
+
+
 class Recorder:
     """Without a folder that it can write to, it does nothing."""
 
@@ -92,8 +100,7 @@ class Recorder:
         data = json.dumps(state, ensure_ascii=False).encode(errors="replace").ljust(_SIZE)
         if self._descriptor is not None and len(data) == _SIZE:
             with contextlib.suppress(OSError):
-                os.lseek(self._descriptor, 0, os.SEEK_SET)
-                os.write(self._descriptor, data)
+                _write_at_start(self._descriptor, data)
 
     def close(self) -> None:
         atexit.unregister(self.close)

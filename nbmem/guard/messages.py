@@ -72,8 +72,9 @@ def _causes(growth: Growth) -> Iterator[str]:
     place = growth.place
     if growth.workers:
         yield (
-            f"The growth is in {wording.count(len(growth.workers), 'worker')}, which hold "
-            f"{size(sum(each.private for each in growth.workers))} of their own. Use fewer (`num_workers`)."
+            f"The growth is in {wording.count(len(growth.workers), 'worker')}, with "
+            f"{size(sum(each.private for each in growth.workers))} of private memory. "
+            "Use fewer (`num_workers`)."
         )
     elif place:
         items = f" in {wording.count(place.items, 'item')}" if place.items else ""

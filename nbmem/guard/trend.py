@@ -42,6 +42,10 @@ class Trend:
         while self._bursts[0][0] < now - _MEMORY:
             self._bursts.popleft()
 
+    def excuse(self, nbytes: int) -> None:
+        """That much of the growth was not the cell's doing."""
+        self._lowest += nbytes
+
     def forget_highest(self) -> None:
         """The next sample sets the record."""
         self._highest = self._lowest

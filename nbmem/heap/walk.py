@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import types
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from gc import get_referents
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from nbmem.heap import inert, patience
@@ -17,6 +18,8 @@ from nbmem.heap.terms import Extent, Owner, Reader, Root, Unwalked
 _LEAF, _PLAIN, _CLASS = Reader(), Reader(), Reader()
 _CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
 _CHUNK = 1024
+_MOST_ITEMS = 32 * _CHUNK
+_DEEPEST_BARREN = 5
 _C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
 
 
@@ -165,22 +168,27 @@ class Walk(Unwalked):
                 kept += chunk
         return kept
 
-    def _is_barren(self, level: list[Any]) -> bool:
-        for _ in range(6):
-            self.budget -= len(level) / _C_SPEEDUP
-            classes = list(map(type, level))
-            holding = {
-                key
-                for key, cls in dict(zip(map(id, classes), classes, strict=True)).items()
-                if (self._kinds.get(key) or self._classify(cls)) is not _LEAF
-            }
-            if not holding:
-                return True
-            if not holding <= _CONTAINER_TYPES:
+    def _is_barren(self, level: list[Any], depth: int = 0) -> bool:
+        self.budget -= len(level) / _C_SPEEDUP
+        holding = {
+            key
+            for key, cls in _classes_of(level).items()
+            if (self._kinds.get(key) or self._classify(cls)) is not _LEAF
+        }
+        if not holding:
+            return True
+        if depth == _DEEPEST_BARREN or not holding <= _CONTAINER_TYPES:
+            return False
+        if depth:  # containers that share their children would multiply at each level
+            level = list(dict(zip(map(id, level), level, strict=True)).values())
+        # A few at a time if they are long: the list of their items takes memory, which may be short.
+        start, stride = 0, 8
+        while start < len(level):
+            items = get_referents(*level[start : start + stride])
+            if self.budget <= 0 or not self._is_barren(items, depth + 1):
                 return False
-            # Without this, containers that share their children would multiply at each level.
-            level = get_referents(*dict(zip(map(id, level), level, strict=True)).values())
-        return False
+            start, stride = start + stride, max(1, min(_CHUNK, stride * _MOST_ITEMS // max(1, len(items))))
+        return True
 
     def unexplained(self, nodes: Iterable[int] | None = None) -> dict[int, int]:
         """The audit: how many holders each node has beyond the references that the walk has seen.
@@ -198,6 +206,14 @@ class Walk(Unwalked):
             if holders > self._edges_in[node]:
                 extra[node] = holders - self._edges_in[node]
         return extra
+
+
+def _classes_of(objects: list[Any]) -> dict[int, type]:
+    """By id. A set would be quicker, but hashing a class with a metaclass can run the user's code."""
+    classes = list(map(type, objects))
+    if classes and all(map(operator.is_, classes, repeat(classes[0]))):
+        return {id(classes[0]): classes[0]}
+    return dict(zip(map(id, classes), classes, strict=True))
 
 
 def reach(starts: Iterable[int], edges: list[list[int]], avoid: Collection[int] = ()) -> set[int]:

@@ -45,6 +45,7 @@ class Guard(Watcher):
         self._read_at, self._level_read, self._setting_read = 0.0, 0, ""
         self._wanted: tuple[str, Line] | None = None
         self._to_say: list[str] = []
+        self._speaker: threading.Thread | None = None
         self._pauses = 0
         self._previous_handler: Any = None
         notebook = os.environ.get("JPY_SESSION_NAME", "")
@@ -81,7 +82,10 @@ class Guard(Watcher):
         self._impose_hard_limit(lines)
 
     def sampled(self, gauge: Gauge) -> None:
-        self._say()
+        if self._to_say and not (self._speaker and self._speaker.is_alive()):
+            # Printing can take long enough for a fast leak to reach the limit, so the sampler leaves it.
+            self._speaker = threading.Thread(target=self._say, name="nbmem warning", daemon=True)
+            self._speaker.start()
         if (watch := self._watch) is None:
             return
         level, in_workers, lines = self._read()
@@ -90,8 +94,6 @@ class Guard(Watcher):
         is_close = lines[0].room < max(256 * MIB, 3 * watch.trend.burst)
         gauge.interval = _HASTY_INTERVAL if is_close and watch.trend.is_growing else INTERVAL
         gauge.note_workers(in_workers)
-        if self._recorder.is_behind(lines[0]):
-            self._record(lines[0], is_running=True)
         if wanted and self._session.settings.guard != "off" and not self._pauses:
             if is_answered:
                 self._wanted = wanted
@@ -100,12 +102,16 @@ class Guard(Watcher):
                 self._wanted = wanted
                 if wanted[0] == "stop":  # all that can be done during a `backward()`
                     malloc.trim()
+        if self._recorder.is_behind(lines[0]):
+            self._record(lines[0], is_running=True)
 
     def code_ended(self) -> None:
         self._watch = None
         self._hard_limit.lift()
 
     def cell_ended(self, result: Any) -> None:
+        if self._speaker:
+            self._speaker.join()
         self._say()
         self._record(self._read()[2][0], is_running=False)
 
@@ -176,9 +182,12 @@ class Guard(Watcher):
         """nbmem's own looks and cleanups are what helps near the limit, so they are never stopped."""
         self._pauses += 1
         self._hard_limit.lift()
+        before = host.anonymous()
         try:
             yield
         finally:
+            if self._watch and self._pauses == 1:
+                self._watch.trend.excuse(max(0, host.anonymous() - before))
             self._pauses -= 1
             if self._watch and not self._pauses and self._session.settings.guard_is_hard:
                 self._impose_hard_limit(self._session.lines())

@@ -17,6 +17,7 @@ from nbmem.wording import GIB, size
 
 _SIGNIFICANT = 0.05  # of what was in use. Less may cover one request, but the next will fail
 _LARGEST_CONTEXT = GIB
+_REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
 Verdict = tuple[str, str, str]  # cause, summary, advice
 
 
@@ -112,12 +113,9 @@ class _Case:
                 f"models such as {trials.path}."
             )
             if leaked < self.needed:
-                owners = [owner.name for owner in heap.owners_of(trials.buffers) if owner.kind is Kind.NAME]
-                command = (
-                    f"`%memclean {' '.join([*owners[:6], *self._numbers(self.findings)])}`"
-                    if owners
-                    else "`%memclean`"
-                )
+                owners = [owner.name for owner in heap.owners_of(trials.buffers) if owner.kind in _REMOVABLE]
+                is_named = any(owner.kind is Kind.NAME for owner in heap.owners_of(trials.buffers))
+                command = f"`%memclean {' '.join(owners[:8])}`" if is_named else "`%memclean`"
             enough = self.enough(max(leaked, in_trials))
             return "stale", summary, f"{command} frees them. {enough} Let go of each trial when it ends."
         summary = f"Stale memory: {size(leaked)} is held by things that you are probably done with."
@@ -157,11 +155,9 @@ class _Case:
     def fragmentation(self) -> Verdict | None:
         allocator, heap = self.survey.allocators.get(self.device.name), self.survey.heap
         in_pieces = self.request.unallocated or 0
-        if (
-            allocator is None
-            or not self.short_by
-            or in_pieces < max(self.needed, (self.device.limit or 0) // 10)
-        ):
+        # A forward pass that is too large always leaves some gaps as well.
+        least = self.used // (2 if self.layers else 8)
+        if allocator is None or not self.short_by or in_pieces < max(self.needed, least):
             return None
         pinning = {
             block.address: stuck for stuck, segment in allocator.emptiest() for block in segment.blocks

@@ -7,7 +7,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from nbmem.adapters import layers, models
+from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings.evidence import Evidence
+from nbmem.heap import inert
 from nbmem.heap.terms import Cut, Kind
 from nbmem.heap.walk import reach
 from nbmem.records import Layer
@@ -46,13 +48,16 @@ def earlier_trials(evidence: Evidence, device: str) -> Trials | None:
 
 
 def _currency(evidence: Evidence, node: int) -> tuple[int, int, int]:
-    """Highest for the model that was at work: the newest, and then the one that most variables have."""
-    heap = evidence.heap
+    """Highest for the model that was at work: the newest, then the one that most variables have."""
+    objects, parents = evidence.objects, evidence.heap.parents
     births = (evidence.snapshot.births[each] for each in evidence.buffers_of(evidence.weights(node)))
-    variables = sum(type(evidence.objects[parent]) is types.FrameType for parent in heap.parents[node])
+    # A variable may have the object around it, as `self` has a trial. A list of them all says nothing.
+    around = {node, *parents[node], *(each for parent in parents[node] for each in parents[parent])}
+    around = {each for each in around if not inert.is_a(objects[each], (*CONTAINERS, types.FrameType))}
+    variables = sum(type(objects[parent]) is types.FrameType for each in around for parent in parents[each])
     return (
         max((birth.last or 0 for birth in births), default=0),
-        variables + (node in evidence.user_nodes),
+        variables + len(around & evidence.user_nodes),
         node,
     )
 

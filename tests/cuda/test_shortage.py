@@ -10,7 +10,8 @@ from support.kernel import Kernel
 VGG = """
 class VGG(nn.Module):
     def __init__(self):
-        super().__init__(); self.layers = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
     def forward(self, x): return self.layers(x)
 
 class Trial:
@@ -25,7 +26,8 @@ def search(trials, count=9):
 """
 MODELS = {
     "mlp": (
-        "nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 2048), nn.ReLU(), nn.Linear(2048, 10))",
+        "nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 2048), nn.ReLU(), "
+        "nn.Linear(2048, 10))",
         "1024",
     ),
     "resnet": ("__import__('torchvision').models.resnet18()", "3, 128, 128"),
@@ -37,7 +39,8 @@ MODELS = {
 STEP = """
 model = {}.cuda(); optimizer = torch.optim.Adam(model.parameters())
 def step(n):
-    optimizer.zero_grad(); model(torch.randn(n, {}, device="cuda")).square().mean().backward(); optimizer.step()
+    optimizer.zero_grad()
+    model(torch.randn(n, {}, device="cuda")).square().mean().backward(); optimizer.step()
 """
 
 

@@ -22,7 +22,8 @@ def step(x):
 
 def everything():
     parts = [each.state_dict() for each in (model, average, optimizer, scheduler, scaler)]
-    parts += [[p.grad for p in model.parameters()], [(id(p), id(p.grad), p.data_ptr()) for p in model.parameters()]]
+    parts += [[p.grad for p in model.parameters()]]
+    parts += [[(id(p), id(p.grad), p.data_ptr()) for p in model.parameters()]]
     parts += [torch.get_rng_state(), random.getstate(), np.random.get_state(), rng.bit_generator.state]
     parts += [losses, step_count, batch_size, model.training, sorted(n for n in globals() if n[0] != "_")]
     torch.set_printoptions(threshold=10**9, precision=12)
@@ -42,7 +43,8 @@ for epoch in range(10**9):
 def test_the_real_training_cell_leaves_everything_as_found(notebook, steps_before):
     notebook.run(f"{TRAINING}\nfor _ in range({steps_before}): step(torch.randn(8, 64))\nmodel.eval();")
     notebook.run(
-        "import os; marks = os.open('marks', os.O_RDWR | os.O_CREAT | os.O_TRUNC); open('checkpoint.pt', 'w').write('best');"
+        "import os; marks = os.open('marks', os.O_RDWR | os.O_CREAT | os.O_TRUNC)"
+        "\nopen('checkpoint.pt', 'w').write('best');"
     )
     before = notebook.value("everything()")
     text = notebook.run(CELL).text
@@ -72,7 +74,8 @@ def test_a_save_after_the_step_is_never_reached_and_backups_can_go_to_disk(noteb
 
 def test_a_graph_that_awaits_its_backward_survives(notebook):
     notebook.run("""
-        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)); optimizer = torch.optim.SGD(model.parameters())
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+        optimizer = torch.optim.SGD(model.parameters())
         def step(n): model(torch.ones(n, 8)).sum().backward(); optimizer.step()
         loss = model(torch.ones(1, 8)).sum()
         nbmem.fit(step); loss.backward()

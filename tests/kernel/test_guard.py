@@ -79,6 +79,20 @@ def test_a_job_that_climbs_to_90_percent_and_stays_finishes(kernel):
     assert outcome.text.count("nbmem: RAM is at") == 1
 
 
+def test_a_warning_keeps_nothing_alive(kernel):
+    kernel.limit(300)
+    outcome = kernel.run("""
+        import gc, weakref; gc.disable()
+        def work():
+            rows = [chunk()]
+            for _ in range(250): rows.append(chunk())
+            return weakref.ref(rows[0])
+        print(work()() is None)
+    """)
+    assert "`rows` in work() is growing" in outcome.text
+    assert outcome.stdout == "True\n"
+
+
 def test_near_the_limit_cells_that_do_not_grow_still_run(kernel):
     kernel.limit(500)
     stopped(kernel, "rows = []\nwhile True: rows.append(chunk())")
@@ -90,9 +104,10 @@ def test_near_the_limit_cells_that_do_not_grow_still_run(kernel):
 
 def test_a_cell_that_swallows_the_error_is_stopped_again(kernel):
     kernel.limit(900)
+    loop = "while True: rows.append(chunk())"
     stopped(
         kernel,
-        "rows = []\ntry:\n  while True: rows.append(chunk())\nexcept MemoryError:\n  while True: rows.append(chunk())",
+        f"rows = []\ntry:\n  {loop}\nexcept MemoryError:\n  {loop}",
     )
 
 
@@ -110,6 +125,7 @@ def test_it_never_fires_between_cells_or_in_a_forked_child(kernel):
         "%memguard 200MiB\nchild = multiprocessing.get_context('fork').Process(target=fill, args=([],))"
     )
     kernel.run("child.start(); child.join()", raises=None)
+    kernel.run("%memguard on")
     assert kernel.value("[child.join(), child.exitcode]") == [None, 0]
 
 
@@ -175,7 +191,8 @@ def test_it_is_on_by_default_at_a_cgroups_limit(kernel, tmp_path):
         from nbmem.session import session
         root = pathlib.Path({str(tmp_path)!r})
         def charge(mib):
-            (root / "new").write_text(str((1300 + mib) * 2**20)); (root / "new").replace(root / "cgroup/memory.current")
+            (root / "new").write_text(str((1300 + mib) * 2**20))
+            (root / "new").replace(root / "cgroup/memory.current")
         charge(0); session.pressure = Pressure(root); time.sleep(0.6)
     """)
     outcome = stopped(kernel, "rows = []\nfor n in range(500): rows.append(chunk()); charge(n)")

@@ -2,7 +2,10 @@
 
 import pytest
 
-MLP = "model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256), nn.Tanh()); x = torch.ones(512, 256)"
+MLP = """
+model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256), nn.Tanh())
+x = torch.ones(512, 256)
+"""
 
 
 @pytest.mark.parametrize(

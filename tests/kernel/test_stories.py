@@ -25,7 +25,8 @@ def in_mib(amount, unit):
 def test_an_encoder_too_large_for_its_container(kernel):
     pytest.importorskip("torchvision")
     kernel.run(
-        "import torch, torchvision; encoder = torchvision.models.resnet50(); encoder(torch.ones(2, 3, 32, 32));"
+        "import torch, torchvision; encoder = torchvision.models.resnet50()"
+        "\nencoder(torch.ones(2, 3, 32, 32));"
     )
     kernel.limit(700)
     outcome = kernel.run("encoder(torch.randn(12, 3, 224, 224)).sum().backward()", raises=True)
