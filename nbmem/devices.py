@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from nbmem.heap.graph import Heap
 from nbmem.heap.terms import Buffer
 from nbmem.meters import cuda, host, malloc, nvml
 from nbmem.meters.allocator import Allocator
 from nbmem.records import CUDA_FIELDS, ByName, Device
 
 
-def read_devices(buffers: Iterable[Buffer], allocators: dict[str, Allocator]) -> ByName[Device]:
+def read_devices(heap: Heap, allocators: dict[str, Allocator]) -> ByName[Device]:
     on: dict[str, list[Buffer]] = defaultdict(list)
-    for buffer in buffers:
+    for buffer in heap.buffers.values():
         on[buffer.device].append(buffer)
     found = [_cpu(on["cpu"])]
     for index, counters in cuda.counters().items():
-        found.append(_gpu(index, on[f"cuda:{index}"], counters, allocators.get(f"cuda:{index}")))
+        found.append(_gpu(index, heap, counters, allocators.get(f"cuda:{index}")))
     for name in sorted(on.keys() - {device.name for device in found}):
         reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the tensors on this device")
         found.append(Device(name, live=sum(buffer.nbytes for buffer in on[name]), unknown=ByName(reasons)))
@@ -48,16 +49,16 @@ def _cpu(buffers: list[Buffer]) -> Device:
     )
 
 
-def _gpu(index: int, buffers: list[Buffer], counters: cuda.Counters, allocator: Allocator | None) -> Device:
+def _gpu(index: int, heap: Heap, counters: cuda.Counters, allocator: Allocator | None) -> Device:
     total, uuid = cuda.properties(index)
     driver = nvml.read(uuid, counters.reserved)
     unknown = (
         dict.fromkeys(("used", "context", "other_processes"), driver.reason) if driver.own is None else {}
     )
     if allocator:
-        parts = allocator.breakdown(buffer.address for buffer in buffers)
+        parts = allocator.breakdown(heap.addresses(heap.buffers, f"cuda:{index}"))
     else:
-        live = min(counters.allocated, sum(buffer.nbytes for buffer in buffers))
+        live = min(counters.allocated, heap.sizes(heap.buffers)[f"cuda:{index}"])
         parts = {"live": live, "unattributed": counters.allocated - live}
         reason = "the cudaMallocAsync backend keeps no snapshot"
         unknown.update(dict.fromkeys(("cached", "fragmented", "workspace"), reason))

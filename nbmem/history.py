@@ -46,6 +46,7 @@ class Births:
     def __init__(self) -> None:
         self.stamps: dict[int, Stamp] = {}
         self.span: Span = (None, None)  # the date for whatever is first seen now
+        self.all_dated_in: int | None = None  # the cell of the last look that saw every buffer
         self._serials = itertools.count()
 
     def stamp(

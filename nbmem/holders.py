@@ -126,7 +126,7 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
         cell=main_cell(tally.dates),
         description=what
         + (f" ({wording.size(tally.mapped)} more is mapped from files)" if tally.mapped else ""),
-        at_least=tally.at_least,
+        at_least=tally.at_least or inventory.snapshot.is_partial,
         _made_in=made_in(dates),
         _shared_with=tuple(partners[:8]),
         _mapped=tally.mapped,
@@ -170,6 +170,8 @@ def explain(
         note = "" if inner in (path.path for path in found) else f"Its largest buffer is `{inner}`."
     if len(owners) > _MOST_PATHS:
         note = f"{note} {len(owners) - _MOST_PATHS:,} more holders are not listed.".strip()
+    if inventory.snapshot.is_partial:
+        note = f"{note} The walk was partial, so there may be more.".strip()
     together = heap.sizes(buffers & (heap.freed(heap.cut_of(owners)) | heap.garbage()))
     found.sort(key=lambda path: path.shares_only)
     return Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note)

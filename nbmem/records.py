@@ -179,6 +179,7 @@ class Report(Result):
     findings: tuple[Finding, ...]
     workers: tuple[Worker, ...] = ()
     notes: tuple[str, ...] = ()
+    partial: bool = False  # the walk ran past its budget
     _from_file: bool = field(default=False, metadata=_DISPLAY_ONLY)
 
     def to_dict(self) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from nbmem.cleaning import apply
 from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers
 from nbmem.cleaning.store import UndoStore
 from nbmem.errors import NbmemError
-from nbmem.findings import unexplained
 from nbmem.findings.evidence import Evidence, told
 from nbmem.guard import trend
 from nbmem.heap import frames, inert
@@ -31,9 +30,10 @@ from nbmem.shortage.request import Request
 from nbmem.survey import Survey
 from nbmem.tracking.forwards import Forwards
 from nbmem.tracking.gauge import Gauge
-from nbmem.wording import parse_limit, size
+from nbmem.wording import MIB, parse_limit, size
 
 Answer = TypeVar("Answer")
+_LEAST_WALK_MEMORY = 16 * MIB
 
 
 @dataclasses.dataclass
@@ -86,20 +86,24 @@ class Session:
         question: Callable[[Survey], Answer],
         subject: list[object] | None = None,
         own_references: int = 0,
+        with_crowds: bool = False,
     ) -> Answer:
         """Answer a question from a fresh snapshot, which is gone when this returns or raises."""
         with self.unguarded():
             self.before_look()
             self.looks += 1
             with holding_nothing(), scan.holding_still():
-                return question(self._survey(subject, own_references))
+                return question(self._survey(subject, own_references, with_crowds))
 
-    def _survey(self, subject: list[object] | None, own_references: int) -> Survey:
-        snapshot = scan.scan(self.scope(), self.history, subject, own_references)
+    def _survey(self, subject: list[object] | None, own_references: int, with_crowds: bool) -> Survey:
+        room = next(each for each in self.lines() if each.kills).room
+        nbytes = min(self.settings.walk_memory, max(room * 2 // 3, _LEAST_WALK_MEMORY))
+        budget = scan.Budget(self.settings.walk_seconds, nbytes, with_crowds)
+        snapshot = scan.scan(self.scope(), self.history, budget, subject, own_references)
         return Survey(Evidence(snapshot, self.history, self.settings.threshold, self.room), self.workers)
 
     def report(self) -> Report:
-        return self.look(Survey.report)
+        return self.look(Survey.report, with_crowds=True)
 
     def report_and_forecast(self) -> tuple[Report, int]:
         """A report, and how many bytes of buffers its safe findings would free together."""
@@ -112,7 +116,7 @@ class Session:
             plan = make_plan(survey, safe, stale=False, undo=True)
             return report, survey.heap.size(plan.buffers) - plan.allocates.total()
 
-        return self.look(both)
+        return self.look(both, with_crowds=True)
 
     def why_holder(self, name: str) -> Explanation:
         """For a row of a report: who else holds it, and what it holds."""
@@ -171,7 +175,9 @@ class Session:
 
     def explain_shortage(self, wanted: Request, earlier_error: int) -> OutOfMemory | None:
         line = next(each for each in self.lines() if each.kills)
-        return self.look(lambda survey: explain_shortage(survey, wanted, line, earlier_error))
+        return self.look(
+            lambda survey: explain_shortage(survey, wanted, line, earlier_error), with_crowds=True
+        )
 
     def fit(
         self, step: Callable[[int], object], name: str, namespace: dict[str, Any], roots: list[object]
@@ -223,7 +229,7 @@ class Session:
                 if finding.bytes - baseline.findings.get((finding._identity, finding.device), -threshold)
                 >= max(1, threshold)
             ]
-            notes = unexplained.notes(survey.evidence, max(0, run.change["cpu"]), only=[run.cell])
+            notes = survey.notes(max(0, run.change["cpu"]), only=[run.cell])
             if baseline.forwards and not layers:
                 notes += (
                     "No module was called, so there are no layers to show. Call the model in this cell.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import os
 from collections import Counter
@@ -18,6 +19,11 @@ from nbmem.meters.allocator import Allocator, Block
 from nbmem.meters.workers import Workers
 from nbmem.records import ByName, Finding, Holder, Report
 from nbmem.wording import count
+
+WHY_PARTIAL = (
+    "There are too many objects to walk in the time and memory allowed. Raise "
+    "`%config Nbmem.walk_seconds` and `Nbmem.walk_memory`, or make room with `del`."
+)
 
 
 class Survey:
@@ -40,7 +46,7 @@ class Survey:
 
     def report(self) -> Report:
         evidence = self.evidence
-        measured = devices.read_devices(self.heap.buffers.values(), self.allocators)
+        measured = devices.read_devices(self.heap, self.allocators)
         findings = [finding for diagnosis in self.diagnoses for finding in findings_of(evidence, diagnosis)]
         for name, device in measured.items():
             findings += cache_findings(device, self.allocators.get(name), evidence.threshold, self._holder_of)
@@ -49,17 +55,26 @@ class Survey:
             tuple(holders.list_holders(evidence, evidence.threshold)),
             _numbered(findings),
             self._workers.read(),
-            unexplained.notes(evidence, measured["cpu"].unattributed or 0),
+            self.notes(measured["cpu"].unattributed or 0),
+            evidence.snapshot.is_partial,
         )
 
+    def notes(self, unattributed: int, only: list[int | None] | None = None) -> tuple[str, ...]:
+        if self.evidence.snapshot.is_partial:
+            return (f"This is partial: sizes are too low, and leaks were not looked for. {WHY_PARTIAL}",)
+        return unexplained.notes(self.evidence, unattributed, only)
+
     def _holder_of(self, block: Block) -> str | None:
-        inside = range(block.address, block.address + block.size)
-        nodes = (
-            n
-            for n, buffer in self.heap.buffers.items()
-            if buffer.address in inside and buffer.device != "cpu"
+        at = bisect.bisect(self._on_gpus, (block.address, -1))
+        is_inside = at < len(self._on_gpus) and self._on_gpus[at][0] < block.address + block.size
+        return self.evidence.paths.to(self._on_gpus[at][1]) if is_inside else None
+
+    @cached_property
+    def _on_gpus(self) -> list[tuple[int, int]]:
+        heap = self.heap
+        return sorted(
+            (at, n) for name in self.allocators for n in heap.buffers for at in heap.addresses([n], name)
         )
-        return next(map(self.evidence.paths.to, nodes), None)
 
 
 def _numbered(findings: Iterable[Finding]) -> tuple[Finding, ...]:

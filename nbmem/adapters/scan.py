@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import operator
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress, islice
+from typing import Any, NamedTuple
 
-from nbmem.adapters import arrays, spelling, tensors
+from nbmem.adapters import arrays, crowds, spelling, tensors
 from nbmem.adapters.scope import Scope
 from nbmem.heap import buffers, census, frames, inert
 from nbmem.heap.graph import Heap
 from nbmem.heap.paths import Paths
 from nbmem.heap.referrers import Climb
-from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.terms import Crowd, Kind, Owner
 from nbmem.heap.walk import Walk
 from nbmem.history import Birth, History
 from nbmem.meters import host, malloc
@@ -23,6 +26,8 @@ from nbmem.wording import KIB, MIB
 
 _WORTH_EXPLAINING = 256 * KIB  # each step of the backward walk is a pass over the whole heap
 _WORTH_A_SEARCH = 4 * MIB
+_BYTES_PER_REFERENCE = 120  # what a whole look takes, at its peak
+_WALKING_SHARE = 0.4  # of a look's time; the rest goes on what the walk has found
 
 
 @dataclass
@@ -37,6 +42,13 @@ class Snapshot:
     live_pools: set[tuple[int, ...]]
     subject: int | None
     history: History
+    is_partial: bool  # it ran past its budget
+
+
+class Budget(NamedTuple):
+    seconds: float
+    nbytes: int
+    with_crowds: bool = False
 
 
 @contextlib.contextmanager
@@ -53,17 +65,24 @@ def holding_still() -> Iterator[None]:
 
 
 def scan(
-    scope: Scope, history: History, subject: list[object] | None = None, own_references: int = 0
+    scope: Scope,
+    history: History,
+    budget: Budget,
+    subject: list[object] | None = None,
+    own_references: int = 0,
 ) -> Snapshot:
     """`subject` hands over one more object to explain, which nbmem's callers hold `own_references` times."""
-    walk = scope.new_walk()
+    walk = scope.new_walk(budget.nbytes / _BYTES_PER_REFERENCE)
+    walk.deadline = time.monotonic() + budget.seconds * _WALKING_SHARE
+    walk.gather = crowds.gather if budget.with_crowds else None
     _add_roots(walk, scope)
     subject_node = walk.add(subject.pop(), always=True) if subject else None
     walk.drain()
     if subject_node is not None:
         walk.discount(subject_node, own_references)
     live_pools = add_strays(walk)
-    _add_stray_arrays(walk, history)
+    if not walk.skipped:
+        _add_stray_arrays(walk, history)
 
     climb = Climb(walk, scope.places(), [id(scope.caller)])
     pinned = climb.explain(_WORTH_EXPLAINING, subject_node)
@@ -71,7 +90,9 @@ def scan(
     heap = Heap(walk, buffers.resolve(walk, climb.lenders, readable), pinned, subject_node)
     births = _date(walk, climb.lenders, history)
     paths = Paths(heap, spelling.cost, spelling.shorten)
-    return Snapshot(scope, heap, paths, births, climb.lenders, live_pools, subject_node, history)
+    return Snapshot(
+        scope, heap, paths, births, climb.lenders, live_pools, subject_node, history, bool(walk.skipped)
+    )
 
 
 def _add_roots(walk: Walk, scope: Scope) -> None:
@@ -95,18 +116,28 @@ def add_strays(walk: Walk) -> set[tuple[int, ...]]:
     torch = tensors.loaded_torch()
     if torch is None:
         return set()
-    holders = (torch._C.TensorBase, torch._C.StorageBase, torch.nn.Module, torch.optim.Optimizer)
     pools = tuple(filter(None, (inert.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool"))))
-    live_pools = set()
-    for obj in census.instances(inert.subclasses(*holders, *pools)):
+    live_pools, known = set(), len(walk.extents)
+    # Only classes that are written in Python have instances.
+    bases = (
+        torch.Tensor,
+        torch.UntypedStorage,
+        *(each for pool in pools for each in type.__subclasses__(pool)),
+    )
+    found = census.instances(inert.subclasses(*bases))
+    for obj in compress(found, map(operator.not_, map(walk.in_crowds.__contains__, map(id, found)))):
         if inert.is_a(obj, pools):
             with contextlib.suppress(RuntimeError):  # a graph that has captured nothing has no pool
                 live_pools.add(
                     tuple(pools[0].pool(obj) if inert.is_a(obj, pools[0]) else pools[1].id.__get__(obj))
                 )
-        else:
+        elif not walk.skipped:
             walk.add(obj)
     walk.drain()
+    if sum(extent.nbytes for extent in islice(walk.extents.values(), known, None)) >= _WORTH_EXPLAINING:
+        for obj in census.instances(inert.subclasses(torch.nn.Module, torch.optim.Optimizer)):
+            walk.add(obj)
+        walk.drain()
     return live_pools
 
 
@@ -122,6 +153,7 @@ def _add_stray_arrays(walk: Walk, history: History) -> None:
         return
 
     def choose(found: list[Any]) -> list[Any]:
+        found = [array for array in found if id(array) not in walk.in_crowds]
         strays = [array for array in found if id(array) not in walk.index]
         if sum(arrays.field(array, "nbytes") for array in strays if arrays.is_self_contained(array)) >= MIB:
             return found
@@ -131,7 +163,8 @@ def _add_stray_arrays(walk: Walk, history: History) -> None:
     classes = inert.subclasses(arrays.array_type())
     found, containers = census.untracked(classes, choose)
     before = set(walk.extents)
-    for obj in (*found, *containers, *census.instances(classes)):  # subclasses are listed
+    listed = {key: cls for key, cls in classes.items() if inert.class_flags(cls) & inert.HEAP_TYPE}
+    for obj in (*found, *containers, *census.instances(listed)):
         walk.add(obj)
     walk.drain()
     stray_bytes = sum(walk.extents[node].nbytes for node in walk.extents.keys() - before)
@@ -139,11 +172,15 @@ def _add_stray_arrays(walk: Walk, history: History) -> None:
 
 
 def _date(walk: Walk, lenders: dict[int, int], history: History) -> dict[int, Birth]:
-    history.births.forget_unwatched(history.births.stamps.keys() - walk.index.keys())
-    births = {
-        node: history.births.stamp(walk.objects[node], extent.address, extent.nbytes, extent.watchable)
-        for node, extent in walk.extents.items()
-    }
+    if not walk.skipped:
+        history.births.forget_unwatched(history.births.stamps.keys() - walk.index.keys() - walk.in_crowds)
+    births = {}
+    for node, extent in walk.extents.items():
+        obj = walk.objects[node]
+        obj, extent = obj.eldest if type(obj) is Crowd else (obj, extent)
+        births[node] = history.births.stamp(obj, extent.address, extent.nbytes, extent.watchable)
+    if not walk.skipped and not walk.in_crowds:
+        history.births.all_dated_in = history.births.span[1]
     for borrower, lender in lenders.items():  # tracking may have seen only the borrower
         births[lender] = min(births[lender], births[borrower], key=lambda birth: birth.serial)
     return births

@@ -20,7 +20,7 @@ from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Cut, Kind, Owner, Root
 from nbmem.heap.walk import reach
 from nbmem.records import Finding, Holder
-from nbmem.survey import Survey
+from nbmem.survey import WHY_PARTIAL, Survey
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1
@@ -46,6 +46,8 @@ class Plan:
 
 def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool) -> Plan:
     plan, evidence = Plan(), survey.evidence
+    if evidence.snapshot.is_partial:
+        raise NbmemError(f"Nothing was removed, since the walk was partial. {WHY_PARTIAL}".replace("`", ""))
     for diagnosis in survey.diagnoses if stale or not targets else ():
         if diagnosis.action and (diagnosis.safe or (stale and diagnosis.stale and diagnosis.changes)):
             plan.add(diagnosis)
@@ -65,7 +67,7 @@ def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool
 def plan_for_undo_leftovers(evidence: Evidence) -> Plan:
     """Move to disk what only the undo stack still holds."""
     heap = evidence.heap
-    only_undo = heap.mask_of(Kind.UNDO)
+    only_undo = 0 if evidence.snapshot.is_partial else heap.mask_of(Kind.UNDO)
     buffers = heap.sure(heap.buffers_by_mask.get(only_undo, ())) if only_undo else set()
     plan = Plan(changes=with_disposables(evidence, buffers, [Kind.UNDO]))
     _predict(plan, evidence, undo=True)

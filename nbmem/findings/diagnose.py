@@ -53,7 +53,8 @@ _MOST_PATHS = 6
 
 def diagnose(evidence: Evidence) -> list[Diagnosis]:
     found = []
-    for rule in RULES:
+    # In a partial walk, what seems to be held by nothing else may be held by what was skipped.
+    for rule in () if evidence.snapshot.is_partial else RULES:
         patience.checkpoint()
         for diagnosis in _guarded(rule, evidence):
             if diagnosis.buffers is None:
@@ -122,7 +123,7 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
             advice=diagnosis.advice,
             safe=diagnosis.safe and has_action,
             action=Action(diagnosis.action, diagnosis.lossless) if has_action else None,
-            _buffers=len(buffers),
+            _buffers=heap.count(buffers),
             _subject=diagnosis.subject,
             _stale=diagnosis.stale or diagnosis.kind in ("stale-model", "stale-optimizer", "optimizer-state"),
         )

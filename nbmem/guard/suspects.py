@@ -57,7 +57,11 @@ def _variables(scope: Scope) -> Iterator[tuple[str, str, Any]]:
     threads[threading.main_thread().ident] = ""
     running = [(threads.get(thread, ""), frame) for thread, frame in reversed(frames.running())]
     # The generator that a `for` loop draws from is in no variable.
-    paused = (each.gi_frame for each in census.instances({id(types.GeneratorType)}) if not each.gi_running)
+    paused = (
+        each.gi_frame
+        for each in census.instances({id(types.GeneratorType): types.GeneratorType})
+        if not each.gi_running
+    )
     for thread, frame in [*running, *(("", frame) for frame in paused if frame)]:
         module = frame.f_globals.get("__name__")
         if type(module) is str and module.partition(".")[0] not in _MACHINERY and not _is_in_forward(frame):

@@ -9,38 +9,51 @@ from __future__ import annotations
 import gc
 import operator
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, compress, filterfalse, repeat, starmap, tee
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain, compress, filterfalse, islice, repeat, starmap, tee
 from typing import Any
 
-from nbmem.heap import patience
+from nbmem.heap import inert, patience
 
 _FEW = 24  # `gc.get_referrers` slows down with each target; beyond this many, one set lookup is faster
+_FEW_CLASSES = 60
 _UNTRACKED_CONTAINERS = frozenset(map(id, (dict, tuple)))
 
 
-def _select(pipeline: Callable[[list[Any]], Iterable[Any]]) -> list[Any]:
-    """Run a lazy `pipeline` of built-in iterators over the list of all tracked objects."""
-    patience.checkpoint()
-    everything: list[Any] = []
+def _select(pipeline: Callable[[Iterable[Any], Iterable[Any]], Iterable[Any]], of: Any = iter) -> list[Any]:
+    """Run a lazy `pipeline` of built-in iterators over two copies of the stream `of(all tracked objects)`."""
+    everything: list[list[Any]] = []
+    copies: list[Iterator[Any]] = []
     found: list[Any] = []
-    fill = map(everything.extend, starmap(gc.get_objects, [()]))
-    select = map(found.extend, [pipeline(everything)])
+    steps = chain(
+        map(everything.append, starmap(gc.get_objects, [()])),
+        # Only now, or the list would have `tee`'s buffer, and through it all that has passed.
+        map(copies.extend, map(tee, [of(chain.from_iterable(everything))])),
+        map(found.extend, [pipeline(*(chain.from_iterable(islice(copies, n, n + 1)) for n in (0, 1)))]),
+        map(operator.methodcaller("clear"), [copies, everything]),
+    )
     try:
-        deque(chain(fill, select, map(list.clear, [everything])), maxlen=0)
-        return [obj for obj in found if obj is not everything and obj is not found]
+        deque(steps, maxlen=0)
+        return [obj for obj in found if obj is not everything and obj is not found and obj is not copies]
     finally:
-        everything.clear()
-        found.clear()
+        for each in (everything, copies, found):
+            each.clear()
 
 
-def _of_type(objects: Iterable[Any], type_ids: Collection[int]) -> Iterator[Any]:
-    items, keys = (objects, objects) if type(objects) is list else tee(objects)
-    return compress(items, map(type_ids.__contains__, map(id, map(type, keys))))
+def _of_type(objects: Iterable[Any], again: Iterable[Any], type_ids: Collection[int]) -> Iterator[Any]:
+    return compress(objects, map(type_ids.__contains__, map(id, map(type, again))))
 
 
-def instances(type_ids: Collection[int]) -> list[Any]:
-    return _select(lambda everything: _of_type(everything, type_ids))
+def instances(classes: Mapping[int, Any]) -> list[Any]:
+    """`classes` is by id."""
+    patience.checkpoint()
+    if len(classes) > _FEW_CLASSES or not all(
+        inert.class_flags(c) & inert.HEAP_TYPE for c in classes.values()
+    ):
+        return _select(lambda objects, again: _of_type(objects, again, classes))
+    # An instance refers to its class. This way is quicker, and writes to no page that a worker shares.
+    found = gc.get_referrers(*classes.values())
+    return list(_of_type(found, found, classes))
 
 
 def referrers(targets: list[Any]) -> list[Any]:
@@ -51,10 +64,11 @@ def referrers(targets: list[Any]) -> list[Any]:
         return [obj for obj in gc.get_referrers(*arguments) if obj is not targets and obj is not arguments]
     ids = set(map(id, targets))
 
-    def holding_one(everything: list[Any]) -> Iterator[Any]:
-        misses = map(ids.isdisjoint, map(map, repeat(id), map(gc.get_referents, everything)))
-        return compress(everything, map(operator.not_, misses))
+    def holding_one(objects: Iterable[Any], again: Iterable[Any]) -> Iterator[Any]:
+        misses = map(ids.isdisjoint, map(map, repeat(id), map(gc.get_referents, again)))
+        return compress(objects, map(operator.not_, misses))
 
+    patience.checkpoint()
     return [obj for obj in _select(holding_one) if obj is not targets]
 
 
@@ -68,19 +82,21 @@ def untracked(
     """
     wanted = {*type_ids, *_UNTRACKED_CONTAINERS}
 
-    def held_untracked(everything: list[Any]) -> Iterator[Any]:
-        return _of_type(
-            filterfalse(gc.is_tracked, chain.from_iterable(map(gc.get_referents, everything))), wanted
-        )
-
-    level = _select(held_untracked)
+    patience.checkpoint()
+    level = _select(
+        lambda objects, again: _of_type(objects, again, wanted),
+        of=lambda everything: filterfalse(
+            gc.is_tracked, chain.from_iterable(map(gc.get_referents, everything))
+        ),
+    )
     found: list[Any] = []
     levels: list[list[Any]] = []
     while level and len(levels) < 6:
         level = list(dict(zip(map(id, level), level, strict=True)).values())
-        found += _of_type(level, type_ids)
-        levels.append(list(_of_type(level, _UNTRACKED_CONTAINERS)))
-        level = list(_of_type(gc.get_referents(*levels[-1]), wanted))
+        found += _of_type(level, level, type_ids)
+        levels.append(list(_of_type(level, level, _UNTRACKED_CONTAINERS)))
+        level = gc.get_referents(*levels[-1])
+        level = list(_of_type(level, level, wanted))
     found = choose(found)
     ids, containers = set(map(id, found)), []
     for level in reversed(levels):

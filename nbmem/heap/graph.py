@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from nbmem.heap import cycles, inert, patience
-from nbmem.heap.terms import Buffer, Cut, Kind, Owner, Root
+from nbmem.heap.terms import Buffer, Crowd, Cut, Kind, Owner, Root
 from nbmem.heap.walk import Walk, invert, reach
 
 
@@ -77,6 +77,8 @@ class Heap:
         obj = self.objects[node]
         if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
             return f"method {obj.__func__.__qualname__}"
+        if type(obj) is Crowd:
+            return obj.title
         if type(obj) is types.FunctionType:
             return f"function {obj.__name__}"
         return f"class {inert.class_name(obj)}" if inert.is_a(obj, type) else inert.type_name(obj)
@@ -150,6 +152,16 @@ class Heap:
             if (buffer := self.buffers.get(node)) and buffer.nbytes:
                 total[buffer.device] += buffer.nbytes
         return total
+
+    def addresses(self, nodes: Iterable[int], device: str) -> Iterator[int]:
+        """Where the buffers among `nodes` are on a GPU."""
+        for node in nodes:
+            if node in self.buffers and self.buffers[node].device == device:
+                obj = self.objects[node]
+                yield from obj.addresses if type(obj) is Crowd else [self.buffers[node].address]
+
+    def count(self, nodes: Iterable[int]) -> int:
+        return sum(obj.count if type(obj := self.objects[node]) is Crowd else 1 for node in nodes)
 
     def size(self, nodes: Iterable[int]) -> int:
         return self.sizes(nodes).total()

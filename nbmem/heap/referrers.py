@@ -10,6 +10,7 @@ import gc
 import inspect
 import sys
 import threading
+import time
 import types
 from collections import Counter, OrderedDict
 from collections.abc import Collection
@@ -66,7 +67,7 @@ class Climb:
             frontier = self._frontier(
                 {n for n, extra in unexplained.items() if extra} - tried, least_bytes, subject
             )
-            if not frontier:
+            if not frontier or walk.skipped or time.monotonic() > walk.deadline:
                 break
             tried.update(frontier)
             self._add_running_frames(frontier)
@@ -91,9 +92,9 @@ class Climb:
         """Frames and linked lists would take one pass for each link. When a class recurs, take all of it."""
         objects = self.walk.objects
         links = (objects[node] for node in frontier if node not in self.walk.readers)
-        classes = {id(type(obj)) for obj in links if not inert.is_exactly(obj, _TOO_COMMON)}
-        self._passes_with.update(classes)
-        if recurring := {cls for cls in classes if self._passes_with[cls] == _RECURRING}:
+        classes = {id(type(obj)): type(obj) for obj in links if not inert.is_exactly(obj, _TOO_COMMON)}
+        self._passes_with.update(classes.keys())
+        if recurring := {key: cls for key, cls in classes.items() if self._passes_with[key] == _RECURRING}:
             for obj in census.instances(recurring):
                 self.walk.add(obj)
 

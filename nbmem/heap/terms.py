@@ -85,6 +85,18 @@ class Unwalked:
     __slots__ = ()
 
 
+@dataclass(eq=False)
+class Crowd:
+    """Stands in the graph for many buffers that can only die together."""
+
+    title: str
+    extent: Extent
+    count: int
+    members: list[Any]
+    eldest: tuple[Any, Extent]  # the one whose date they all get
+    addresses: tuple[int, ...]  # of each buffer, on a GPU
+
+
 class Reader:
     """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
 
@@ -102,3 +114,8 @@ class Reader:
     def start(self, obj: Any) -> int | None:
         """The address of the first element that `obj` shows."""
         return None
+
+
+class CrowdReader(Reader):
+    def extent(self, obj: Crowd) -> Extent:
+        return obj.extent

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import operator
 import sys
+import time
 import types
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from gc import get_referents
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 from nbmem.heap import inert, patience
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Extent, Owner, Reader, Root, Unwalked
+from nbmem.heap.terms import Crowd, CrowdReader, Extent, Owner, Reader, Root, Unwalked
 
 _LEAF, _PLAIN, _CLASS = Reader(), Reader(), Reader()
 _CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
 _CHUNK = 1024
-_MOST_ITEMS = 32 * _CHUNK
-_DEEPEST_BARREN = 5
+_LONG = 128
+_HUGE = 20_000
+_MOST_STRETCHES, _SAMPLE = 128, 32
+_MOST_ITEMS = 512 * _CHUNK
+_DEEPEST_BARREN = 6
 _C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
 
 
@@ -44,6 +48,9 @@ class Walk(Unwalked):
         self.boundaries = boundaries
         self.user_modules = user_modules
         self.budget = budget  # how many more references may be looked at
+        self.deadline = float("inf")  # by `time.monotonic`
+        self.gather: Callable[[list[Any]], list[Crowd] | None] | None = None
+        self.in_crowds: set[int] = set()  # ids
         self.skipped: set[int] = set()  # nodes that the budget did not cover
         # Gets an object and the function that lists its referents, and chooses which to follow.
         self.thin_out: Callable[[Any, Callable[[Any], list[Any]]], list[Any]] | None = None
@@ -108,24 +115,24 @@ class Walk(Unwalked):
         obj = self.objects[node]
         if id(obj) in self.boundaries:
             return []
-        if self.thin_out:
-            referents = self.thin_out(obj, get_referents) if self.budget > 0 else []
-            self.budget -= len(referents)
-            if self.budget <= 0:
-                self.skipped.add(node)
-            return referents
-        # One huge container is skipped whole, which leaves the budget for everything else.
-        if self.budget > 0 and (id(type(obj)) not in _CONTAINER_TYPES or len(obj) < _C_SPEEDUP * self.budget):
-            referents = get_referents(obj)
-            if type(obj) is list or type(obj) is tuple:
-                referents.reverse()  # into their own order, so that paths show the first item
-            if len(referents) > _CHUNK // 8:
-                referents = self._without_barren(referents)
-            if len(referents) <= self.budget:
-                self.budget -= len(referents)
-                return referents
-        self.skipped.add(node)
-        return []
+        referents: list[Any] | None = None
+        if self.budget > 0 and time.monotonic() < self.deadline:
+            referents = self.thin_out(obj, get_referents) if self.thin_out else self._choose_among(obj)
+        if referents is None or len(referents) > self.budget:
+            self.skipped.add(node)  # whole, which leaves the budget for everything else
+            return []
+        self.budget -= len(referents)
+        return referents
+
+    def _choose_among(self, obj: Any) -> list[Any] | None:
+        if type(obj) is list or type(obj) is tuple:
+            return list(obj) if len(obj) <= _LONG else self._without_bulk(obj)
+        if type(obj) is Crowd:
+            return []
+        if id(type(obj)) in _CONTAINER_TYPES and len(obj) > _C_SPEEDUP * self.budget:
+            return None
+        referents = get_referents(obj)
+        return referents if len(referents) <= _LONG else self._without_bulk(referents, is_copy=True)
 
     def _read(self, node: int) -> None:
         reader, obj, kids = self.readers[node], self.objects[node], self.kids[node]
@@ -149,6 +156,8 @@ class Walk(Unwalked):
     def _classify(self, cls: type) -> Reader:
         if issubclass(cls, type):
             kind = _CLASS
+        elif cls is Crowd:
+            kind = CrowdReader()
         elif issubclass(cls, (types.ModuleType, Unwalked)):
             kind = _LEAF
         else:
@@ -158,37 +167,56 @@ class Walk(Unwalked):
         self._kinds[id(cls)] = kind
         return kind
 
-    def _without_barren(self, referents: list[Any]) -> list[Any]:
-        """Skip stretches of plain data, such as a list of a million token lists, at the speed of C."""
-        kept, floor = [], self.budget / 2 if self.budget < float("inf") else 0
-        for start in range(0, len(referents), _CHUNK):
+    def _without_bulk(self, items: Any, is_copy: bool = False) -> list[Any] | None:
+        """Skip stretches of plain data, such as a million token lists, and take crowds as one."""
+        kept: list[Any] = []
+        stride = max(_CHUNK, len(items) // _MOST_STRETCHES)
+        for start in range(0, len(items), stride):
             patience.checkpoint()
-            chunk = referents[start : start + _CHUNK]
-            if self.budget < floor or not self._is_barren(chunk):
-                kept += chunk
+            # A huge container is judged by samples. What they miss turns up in the census or the audit.
+            step = stride // _SAMPLE if len(items) > _HUGE else 1
+            if not self._is_barren(items[start : start + stride : step], thinly=step > 1):
+                for at in range(start, min(start + stride, len(items)), _CHUNK):
+                    chunk = list(items[at : min(at + _CHUNK, start + stride)])
+                    if is_copy:
+                        items[at : at + len(chunk)] = repeat(None, len(chunk))
+                    kept += self._as_crowds(chunk) if len(items) > _CHUNK else chunk
+                    if len(kept) > self.budget or time.monotonic() > self.deadline:
+                        return None
         return kept
 
-    def _is_barren(self, level: list[Any], depth: int = 0) -> bool:
-        self.budget -= len(level) / _C_SPEEDUP
-        holding = {
-            key
-            for key, cls in _classes_of(level).items()
-            if (self._kinds.get(key) or self._classify(cls)) is not _LEAF
-        }
-        if not holding:
-            return True
-        if depth == _DEEPEST_BARREN or not holding <= _CONTAINER_TYPES:
-            return False
-        if depth:  # containers that share their children would multiply at each level
-            level = list(dict(zip(map(id, level), level, strict=True)).values())
-        # A few at a time if they are long: the list of their items takes memory, which may be short.
-        start, stride = 0, 8
-        while start < len(level):
-            items = get_referents(*level[start : start + stride])
-            if self.budget <= 0 or not self._is_barren(items, depth + 1):
+    def _as_crowds(self, chunk: list[Any]) -> list[Any]:
+        """The first item stays itself, so that a path has something to show."""
+        first = chunk.pop(0)
+        crowds = self.gather(chunk) if self.gather and chunk else None
+        if not crowds:
+            return [first, *chunk]
+        for crowd in crowds:
+            self.in_crowds.update(map(id, crowd.members))
+            crowd.members = []
+        self.budget -= len(chunk)
+        return [first, *crowds]
+
+    def _is_barren(self, level: Any, thinly: bool) -> bool:
+        for _ in range(_DEEPEST_BARREN):
+            self.budget -= len(level) / _C_SPEEDUP
+            holding = {
+                key
+                for key, cls in _classes_of(level).items()
+                if (self._kinds.get(key) or self._classify(cls)) is not _LEAF
+            }
+            if not holding:
+                return True
+            if not holding <= _CONTAINER_TYPES or self.budget <= 0:
                 return False
-            start, stride = start + stride, max(1, min(_CHUNK, stride * _MOST_ITEMS // max(1, len(items))))
-        return True
+            # Without this, containers that share their children would multiply at each level.
+            level = list(dict(zip(map(id, level), level, strict=True)).values())
+            containers = compress(level, map(holding.__contains__, map(id, map(type, level))))
+            if sum(map(len, containers)) > _MOST_ITEMS:
+                return False  # each is long enough to be judged by itself
+            level = get_referents(*level)
+            level = level[:: 1 + len(level) // (4 * _SAMPLE) | 1] if thinly else level
+        return False
 
     def unexplained(self, nodes: Iterable[int] | None = None) -> dict[int, int]:
         """The audit: how many holders each node has beyond the references that the walk has seen.

@@ -46,7 +46,7 @@ class Guard(Watcher):
         self._wanted: tuple[str, Line] | None = None
         self._to_say: list[str] = []
         self._speaker: threading.Thread | None = None
-        self._pauses = 0
+        self._pauses, self._is_acting = 0, False
         self._previous_handler: Any = None
         notebook = os.environ.get("JPY_SESSION_NAME", "")
         kernel = os.path.basename(getattr(getattr(shell.parent, "parent", None), "connection_file", ""))
@@ -89,24 +89,23 @@ class Guard(Watcher):
         if (watch := self._watch) is None:
             return
         level, in_workers, lines = self._read()
-        is_answered = self._wanted is None
         wanted = watch.add(level, in_workers, lines)
         is_close = lines[0].room < max(256 * MIB, 3 * watch.trend.burst)
         gauge.interval = _HASTY_INTERVAL if is_close and watch.trend.is_growing else INTERVAL
         gauge.note_workers(in_workers)
-        if wanted and self._session.settings.guard != "off" and not self._pauses:
-            if is_answered:
-                self._wanted = wanted
-                self._signal_main_thread()
-            elif self._wanted:  # the main thread is deep in C code, and things have moved on
-                self._wanted = wanted
-                if wanted[0] == "stop":  # all that can be done during a `backward()`
-                    malloc.trim()
+        if wanted and self._session.settings.guard != "off" and not self._pauses and not self._is_acting:
+            if (
+                self._wanted and wanted[0] == "stop"
+            ):  # no answer yet: all that can be done during `backward()`
+                malloc.trim()
+            self._wanted = wanted
+        if self._wanted and not self._is_acting:  # again and again, since one can slip in just before a wait
+            self._signal_main_thread()
         if self._recorder.is_behind(lines[0]):
             self._record(lines[0], is_running=True)
 
     def code_ended(self) -> None:
-        self._watch = None
+        self._watch = self._wanted = None
         self._hard_limit.lift()
 
     def cell_ended(self, result: Any) -> None:
@@ -139,13 +138,16 @@ class Guard(Watcher):
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         watch, wanted = self._watch, self._wanted
+        if wanted is None and callable(self._previous_handler):
+            self._previous_handler(number, frame)
+        if wanted is None or self._is_acting:
+            return
+        self._is_acting = True
         try:
-            if wanted is None and callable(self._previous_handler):
-                self._previous_handler(number, frame)
-            elif wanted and watch and frame and not self._pauses and os.getpid() == self._pid:
+            if watch and frame and not self._pauses and os.getpid() == self._pid:
                 self._act(watch, *wanted, frame)
         finally:
-            self._wanted = None
+            self._wanted, self._is_acting = None, False
 
     def _act(self, watch: Watch, step: str, line: Line, frame: FrameType) -> None:
         # Anywhere but in the user's code, such as in the event loop, an error would end the kernel.

@@ -53,7 +53,6 @@ class CellHooks:
         self._run: _Run | None = None
         self._info: Any = None  # IPython's description of the outermost running cell
         self._last_cell: int | None = None
-        self._last_look: int | None = None
         self._warned: set[str] = set()
 
     def install(self) -> None:
@@ -153,8 +152,8 @@ class CellHooks:
                     self._session.scope(), self._run.mentions, self._session.cell
                 )
         # What the look finds undated was made some time since the previous look.
-        if (cell := self._last_cell) is not None:
-            self._session.history.births.span, self._last_look = (self._last_look, cell), cell
+        births = self._session.history.births
+        births.span = births.all_dated_in, self._last_cell
 
     def after_cell(self, result: Any) -> None:
         if not self.is_running or (result is not None and result.info is not self._info):

@@ -57,7 +57,7 @@ def _device(device: Device, report: Report) -> str:
         "device",
         tag("div", "spread", f"<b>{escape(name)}</b>", tag("span", "quiet", escape(amount))),
         tag("div", "bar", *segments, role="img", aria_label=f"{name}: {amount}"),
-        line(reports.verdict_sentence(findings)),
+        line("The walk was partial." if report.partial else reports.verdict_sentence(findings)),
         tag("div", "legend", *legend),
         *(line(text, "quiet small") for text in reports.unknowns(device)),
     )

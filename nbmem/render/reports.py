@@ -65,6 +65,8 @@ def _headline(report: Report) -> str:
             if report.devices
             else "This snapshot has no GPU memory in it."
         )
+    if report.partial:
+        return "This report is partial, so it cannot tell whether anything leaks."
     text = verdict_sentence(report.findings)
     safe = sum(finding.bytes for finding in report.findings if finding.safe and finding.verdict != "cache")
     return f"{text} `%memclean` safely frees {size(safe)}." if safe else text

@@ -171,7 +171,7 @@ class _Case:
         summary = f"Fragmentation: {size(in_pieces)} was free, but in no single piece that large."
         prevent = "To prevent it, start the kernel with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
         names = [name for name, _ in owners.most_common(6)]
-        if not names:
+        if not names or self.survey.evidence.snapshot.is_partial:
             return "fragmentation", summary, f"{prevent} {self.enough(in_pieces)}"
         moved = [heap.buffers[node] for node in make_plan(self.survey, names, stale=False, undo=True).buffers]
         here = [buffer for buffer in moved if buffer.device == self.device.name]
@@ -202,6 +202,8 @@ class _Case:
             advice = lead if request.is_guard_stop else f"{lead} {advice}"
         if leaked := sum(each.bytes for each in self.leaks):
             advice += f" {self._command(self.leaks)} frees {size(leaked)} of leaks. {self.enough(leaked)}"
+        elif self.survey.evidence.snapshot.is_partial:
+            advice += " The walk was partial, so leaks were not looked for."
         elif "No cleanup" not in advice:
             advice = f"Nothing stale is in the way, so cleaning up would not be enough. {advice}"
         return "too-large", summary, advice

@@ -43,13 +43,13 @@ def test_a_mistake_gets_one_line_and_changes_nothing(notebook, code, message):
 
 @pytest.mark.parametrize("magic", [*FLAGS, "memwhy"])
 def test_help_has_an_example_and_every_flag(notebook, magic):
-    text = notebook.value(f"get_ipython().find_line_magic({magic!r}).__doc__")
+    text = notebook.value(f"get_ipython().magics_manager.registry['MemoryMagics'].{magic}.__doc__")
     assert f"%{magic}" in text and all(flag in text for flag in FLAGS.get(magic, ()))
 
 
 def test_why_a_deleted_name_is_still_here(notebook):
     _, shown, deleted, why = notebook.cells(TRAINED, "model", "del model", "%memwhy model")
-    assert f"is held by `Out[{shown.count}]` and `optimizer`" in why.text
+    assert f"is held by `Out[{shown.count}]`, and shares memory with `optimizer`" in why.text
     assert f"You deleted `model` in cell {deleted.count}." in why.text
     assert "Dropping both frees all of it" in why.text
     notebook.run("%memclean --no-undo")

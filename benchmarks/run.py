@@ -1,0 +1,229 @@
+"""Measures nbmem beside its peers in real kernels, and prints ratios. See docs/performance.md.
+
+python benchmarks/run.py [reports] [cells] [loops] [load] [scale]
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from support.kernel import Kernel
+
+BERT = """
+import torch, transformers
+model = transformers.BertModel(transformers.BertConfig())
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones(1, 8, dtype=torch.long)).pooler_output.sum().backward()
+optimizer.step()
+"""
+TOOLS = """
+import contextlib, gc, io, re, statistics, time, warnings
+import nbmem, torch
+warnings.simplefilter("ignore")
+
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+def median(work):
+    return statistics.median(timed(work) for _ in range(5))
+
+def folk():
+    [o for o in gc.get_objects() if torch.is_tensor(o)]
+
+def memlab():
+    from pytorch_memlab import MemReporter
+    with contextlib.redirect_stdout(io.StringIO()):
+        MemReporter().report()
+
+def one_path():
+    import objgraph
+    objgraph.find_backref_chain(next(model.parameters()), objgraph.is_proper_module)
+
+def extra_mib(work):
+    def read(name):
+        return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+    __import__("ctypes").CDLL(None).malloc_trim(0)
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    before = read("VmRSS")
+    work()
+    return read("VmHWM") - before
+"""
+HEAPS = {  # what is added to BERT-base with Adam's state, and the target in folk scans
+    "BERT and Adam": ("", 1.0),
+    "and 5 million small lists": ("rows = [[n] for n in range(5_000_000)]", 1.0),
+    "and 100,000 small tensors": ("rows = [torch.ones(4) for _ in range(100_000)]", 3.0),
+    "and a buffer that a library holds": ("import logging; logging.cache = [{'x': torch.ones(2**24)}]", 6.0),
+}
+LOOPS = {
+    "training loop": "for _ in range(600): optimizer.zero_grad(); net(x).sum().backward(); optimizer.step()",
+    "pure-Python loop": "total = 0\nfor n in range(15_000_000): total += n",
+}
+SMALL_NET = """
+import torch
+net = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+optimizer, x = torch.optim.Adam(net.parameters()), torch.ones(64, 256)
+"""
+IPYEXPERIMENTS = "import ipyexperiments; experiment = ipyexperiments.IPyExperimentsCPU()"
+_BYTECODE = tempfile.TemporaryDirectory()
+
+
+def kernel_with(*cells: str) -> Kernel:
+    """With compiled bytecode, as after an ordinary install."""
+    kernel = Kernel(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=_BYTECODE.name)
+    kernel.cells(*cells)
+    return kernel
+
+
+def has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def row(work: str, value: float, unit: str, target: float | None = None, **beside: str) -> None:
+    goal = "" if target is None else f"{'within' if value <= target else 'MISSES'} {target:g}{unit}"
+    others = "; ".join(f"{name} {figure}" for name, figure in beside.items())
+    print(f"{work:<58}{f'{value:.2f}{unit}':>10}  {goal:<16}{others}", flush=True)
+
+
+def in_turns(runs: dict[str, tuple[Kernel, str]], times: int, pause: float = 0) -> dict[str, float]:
+    """The median time of each cell, as its front end sees it. Taking turns evens out the machine's moods."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(times):
+        for name, (kernel, cell) in runs.items():
+            start = time.perf_counter()
+            kernel.run(cell)
+            seconds[name].append(time.perf_counter() - start)
+            time.sleep(pause)
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+@contextlib.contextmanager
+def kernels(setups: dict[str, str], common: str) -> Iterator[dict[str, Kernel]]:
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(kernel_with(setup, common)) for name, setup in setups.items()}
+
+
+def reports() -> None:
+    for name, (addition, target) in HEAPS.items():
+        with kernel_with("%load_ext nbmem", TOOLS, BERT, addition or "pass") as kernel:
+            first, extra = kernel.value(
+                "(lambda box: [extra_mib(lambda: box.append(timed(nbmem.report))), *box][::-1])([])"
+            )
+            folk, own = kernel.value("[median(folk), median(nbmem.report)]")
+            beside = {"first report": f"{first / folk:.1f}x"}
+            for peer, module, work in (
+                ("pytorch_memlab", "pytorch_memlab", "memlab"),
+                ("objgraph", "objgraph", "one_path"),
+            ):
+                if has(module):
+                    beside[peer] = f"{kernel.value(f'timed({work}) and timed({work})') / folk:.1f}x"
+            row(
+                f"Report: {name}", own / folk, "x", target, **beside, **{"folk scan": f"{folk * 1000:.0f} ms"}
+            )
+            row("  extra memory", extra * 1.048576, " MB", 100)
+
+
+def cells() -> None:
+    setups = {"plain": "pass", "nbmem": "%load_ext nbmem"}
+    with kernels(setups | ({"peer": IPYEXPERIMENTS} if has("ipyexperiments") else {}), SMALL_NET) as started:
+        peer = started.pop("peer", None)
+        took = in_turns({name: (kernel, "n = 1") for name, kernel in started.items()}, 500)
+        beside = {"untracked": f"{took['plain'] * 1000:.1f} ms"}
+        if peer:
+            beside["ipyexperiments"] = f"{in_turns({'': (peer, 'n = 1')}, 10)[''] / took['plain']:.0f}x"
+        row("A trivial cell", took["nbmem"] / took["plain"], "x", 1.25, **beside)
+    with kernels(setups, BERT) as started:
+        for name, setup, cell in (
+            ("BERT and Adam", "pass", "model.training, optimizer.defaults;"),
+            ("5 million lists", HEAPS["and 5 million small lists"][0], "len(rows);"),
+            ("100,000 tensors", HEAPS["and 100,000 small tensors"][0], "len(rows);"),
+            ("1,000 tensors", "rows = [torch.ones(4) for _ in range(1000)]", "len(rows);"),
+            ("a deep graph", "rows = sum([model.pooler.dense.bias[0]] * 20_000)", "rows.shape;"),
+        ):
+            for kernel in started.values():
+                kernel.run(setup)
+            took = in_turns({each: (kernel, cell) for each, kernel in started.items()}, 21)
+            row(f"Added to a cell that touches {name}", 1000 * (took["nbmem"] - took["plain"]), " ms", 25)
+
+
+def loops() -> None:
+    setups = {"plain": "pass", "nbmem": "%load_ext nbmem\n%mempanel"}
+    with kernels(setups, SMALL_NET) as started, contextlib.ExitStack() as stack:
+        peers = {}
+        if has("ipyexperiments"):
+            peers["ipyexperiments"] = stack.enter_context(kernel_with(SMALL_NET, IPYEXPERIMENTS)), "{}"
+        if has("memray"):
+            cell = "import memray\nwith memray.Tracker(destination=memray.FileDestination('out', True)): exec({!r})"
+            peers["memray"] = stack.enter_context(kernel_with(SMALL_NET)), cell
+        for name, loop in LOOPS.items():
+            took = in_turns({each: (kernel, loop) for each, kernel in started.items()}, 11, pause=0.5)
+            slower = in_turns(
+                {each: (kernel, cell.format(loop)) for each, (kernel, cell) in peers.items()}, 3
+            )
+            beside = {each: f"{seconds / took['plain']:.2f}x" for each, seconds in slower.items()}
+            row(f"A {name}, with the guard and the panel", took["nbmem"] / took["plain"], "x", 1.02, **beside)
+
+
+def load() -> None:
+    seconds: dict[str, list[float]] = {"%load_ext nbmem": [], "import numpy": []}
+    for _ in range(8):
+        for statement, times in seconds.items():
+            with kernel_with("import time") as kernel:
+                kernel.run(f"start = time.perf_counter()\n{statement}\ntook = time.perf_counter() - start")
+                times.append(kernel.value("took"))
+    own, numpys = (statistics.median(times[1:]) for times in seconds.values())
+    row(
+        "%load_ext nbmem, against import numpy",
+        own / numpys,
+        "x",
+        0.5,
+        **{"import numpy": f"{numpys * 1000:.0f} ms"},
+    )
+
+
+def scale() -> None:
+    for name, heap in (
+        ("tensors", "[torch.ones(4) for _ in range({})]"),
+        ("autograd nodes in a chain", "sum([torch.ones(1, requires_grad=True)] * {})"),
+    ):
+        figures: list[Any] = []
+        for count in (100_000, 1_000_000):
+            with kernel_with("%load_ext nbmem", TOOLS, f"rows = {heap.format(count)}") as kernel:
+                kernel.run("extra = extra_mib(lambda: globals().update(partial=nbmem.report().partial))")
+                figures.append(kernel.value("[timed(nbmem.report), extra, partial]"))
+        (small, small_mib, _), (large, large_mib, is_partial) = figures
+        memory = f"{small_mib:.0f} and {large_mib:.0f} MiB{', partial' if is_partial else ''}"
+        row(
+            f"Report: 1,000,000 {name} / 100,000",
+            large / small,
+            "x",
+            times=f"{small:.1f} and {large:.1f} s",
+            memory=memory,
+        )
+    with kernels({"plain": "pass", "nbmem": "%load_ext nbmem"}, "import numpy") as started:
+        runs = {name: (kernel, "x = numpy.ones(8)") for name, kernel in started.items()}
+        early, _, late = (in_turns(runs, times) for times in (500, 9000, 500))
+        ratios = [each["nbmem"] / each["plain"] for each in (early, late)]
+        row("The cost of cell 10,000 / that of the first", ratios[1] / ratios[0], "x")
+
+
+SECTIONS: dict[str, Callable[[], None]] = {
+    each.__name__: each for each in (reports, cells, loops, load, scale)
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+        sys.exit(f"There is no section {unknown.pop()}. Choose from {', '.join(SECTIONS)}.")
+    for section in sys.argv[1:] or SECTIONS:
+        SECTIONS[section]()
