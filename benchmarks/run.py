@@ -146,6 +146,12 @@ def cells() -> None:
     with kernels(setups, BERT) as started:
         for name, setup, cell in (
             ("BERT and Adam", "pass", "model.training, optimizer.defaults;"),
+            ("it, and allocates", "pass", "model.training, optimizer.defaults; new = torch.ones(2**18)"),
+            (
+                "it, and changes it",
+                "pass",
+                "optimizer.defaults; model.pooler.dense.weight.grad = torch.ones(768, 768)",
+            ),
             ("5 million lists", HEAPS["and 5 million small lists"][0], "len(rows);"),
             ("100,000 tensors", HEAPS["and 100,000 small tensors"][0], "len(rows);"),
             ("1,000 tensors", "rows = [torch.ones(4) for _ in range(1000)]", "len(rows);"),
@@ -164,7 +170,9 @@ def loops() -> None:
         if has("ipyexperiments"):
             peers["ipyexperiments"] = stack.enter_context(kernel_with(SMALL_NET, IPYEXPERIMENTS)), "{}"
         if has("memray"):
-            cell = "import memray\nwith memray.Tracker(destination=memray.FileDestination('out', True)): exec({!r})"
+            cell = (
+                "import memray as m\nwith m.Tracker(destination=m.FileDestination('out', True)): exec({!r})"
+            )
             peers["memray"] = stack.enter_context(kernel_with(SMALL_NET)), cell
         for name, loop in LOOPS.items():
             took = in_turns({each: (kernel, loop) for each, kernel in started.items()}, 11, pause=0.5)

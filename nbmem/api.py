@@ -21,7 +21,7 @@ def report() -> Report:
 
     It sees torch tensors and NumPy arrays. Other memory, such as lists of strings, is `unattributed`.
     """
-    return session.report()
+    return session.ask.report()
 
 
 def _references_from_the_caller(obj: object) -> int:
@@ -36,7 +36,7 @@ def why(obj: object) -> Explanation:
     """The `.paths` that hold `obj` or its buffers, and what dropping each would free."""
     box = [obj]
     del obj
-    return session.why(box, own_references=_references_from_the_caller(object()))
+    return session.ask.why(box, own_references=_references_from_the_caller(object()))
 
 
 def cleanup(
@@ -56,12 +56,12 @@ def cleanup(
         raise NbmemError(
             f"cleanup() takes names and findings, not a {wrong[0]}. Quote the name: cleanup('model')."
         )
-    return session.cleanup(resolved, stale, dry_run, undo)
+    return session.ask.cleanup(resolved, stale, dry_run, undo)
 
 
 def undo() -> Undo:
     """Bring back what the last cleanup removed. Call it again for the one before."""
-    return session.undo()
+    return session.ask.undo()
 
 
 def cells() -> Cells:
@@ -87,7 +87,7 @@ def fit(step: Callable[[int], object]) -> Fit:
     namespace = getattr(step, "__globals__", scope.namespace)
     names = scope.names() if namespace is scope.namespace else list(namespace)
     values = [namespace[name] for name in names if not name.startswith("__")]
-    return session.fit(step, "batch_size", namespace, [step, *values])
+    return session.ask.fit(step, "batch_size", namespace, [step, *values])
 
 
 class Tracking:
@@ -132,7 +132,7 @@ def track(*, show: bool = True, modules: bool = False) -> Iterator[Tracking]:
         validate()
     assert not [finding for finding in tracked.findings if finding.verdict == "leak"]
     """
-    tracking, baseline = Tracking(), session.start_tracking(modules)
+    tracking, baseline = Tracking(), session.ask.start_tracking(modules)
     try:
         yield tracking
     except BaseException as error:
@@ -141,7 +141,7 @@ def track(*, show: bool = True, modules: bool = False) -> Iterator[Tracking]:
     finally:
         try:
             run = baseline.gauge.stop(session.cell, failed="error" in session.in_flight)
-            tracking._result = session.finish_tracking(baseline, run)
+            tracking._result = session.ask.finish_tracking(baseline, run)
         finally:
             session.in_flight.clear()
         if show:

@@ -9,7 +9,8 @@ from nbmem.heap.graph import Heap
 from nbmem.heap.terms import Buffer
 from nbmem.meters import cuda, host, malloc, nvml
 from nbmem.meters.allocator import Allocator
-from nbmem.records import CUDA_FIELDS, ByName, Device
+from nbmem.readings import ByName
+from nbmem.records import CUDA_FIELDS, Device
 
 
 def read_devices(heap: Heap, allocators: dict[str, Allocator]) -> ByName[Device]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -23,5 +22,7 @@ class MemoryGuardError(MemoryError):
 
 def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
     """A 'Did you mean' sentence if one of `choices` is close to `word`."""
+    import difflib
+
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f"Did you mean {close[0]}?" if close else otherwise

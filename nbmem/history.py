@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbmem.records import Cell, Curve
+from nbmem.readings import Cell, Curve
 
 MOST_CELLS = 10_000
 _MOST_CURVES = 12

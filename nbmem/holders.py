@@ -12,7 +12,8 @@ from nbmem.adapters.inventory import Inventory
 from nbmem.heap.paths import GARBAGE
 from nbmem.heap.terms import Kind, Owner
 from nbmem.history import Span
-from nbmem.records import ByName, Explanation, Holder, HoldingPath
+from nbmem.readings import ByName
+from nbmem.records import Explanation, Holder, HoldingPath
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
 _REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)

@@ -2,69 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-Value = TypeVar("Value")
-_DISPLAY_ONLY = {"display_only": True}
-NO_NAME = "<no name>"  # stands for outputs, tracebacks and whatever else holds memory unnamed
-
-
-class ByName(Mapping[str, Value]):
-    """A read-only dict."""
-
-    def __init__(self, items: Mapping[str, Value] | None = None) -> None:
-        self._items = dict(items or {})
-
-    def __getitem__(self, name: str) -> Value:
-        return self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._items.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._items)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Record):
-        return value.to_dict()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
-
-
-class Record:
-    def to_dict(self) -> dict[str, Any]:
-        """The same data, ready for `json.dumps`."""
-        assert is_dataclass(self)
-        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if not f.metadata}
-
-
-class Result(Record):
-    """A record that displays itself. `render` builds on this module, so it is looked up late."""
-
-    def __repr__(self) -> str:
-        return str(importlib.import_module("nbmem.render").as_text(self))
-
-    def __str__(self) -> str:
-        importlib.import_module("nbmem.render.shown").remember(self)
-        return repr(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return str(importlib.import_module("nbmem.render").as_html(self))
-
+from nbmem.readings import DISPLAY_ONLY, ByName, Cell, Record, Result, Worker, plain
 
 CPU_FIELDS = ("limit", "used", "live", "cached", "mapped", "workers", "unattributed")
 CUDA_FIELDS = (
@@ -108,23 +49,13 @@ class Holder(Record):
     cell: int | None
     description: str = ""
     at_least: bool = False
-    _made_in: str = field(default="", metadata=_DISPLAY_ONLY)
-    _mapped: int = field(default=0, metadata=_DISPLAY_ONLY)
-    _shared_with: tuple[str, ...] = field(default=(), metadata=_DISPLAY_ONLY)
-    _type: str = field(default="", metadata=_DISPLAY_ONLY)
-    _used_in: int | None = field(default=None, metadata=_DISPLAY_ONLY)
+    _made_in: str = field(default="", metadata=DISPLAY_ONLY)
+    _mapped: int = field(default=0, metadata=DISPLAY_ONLY)
+    _shared_with: tuple[str, ...] = field(default=(), metadata=DISPLAY_ONLY)
+    _type: str = field(default="", metadata=DISPLAY_ONLY)
+    _used_in: int | None = field(default=None, metadata=DISPLAY_ONLY)
     # Changes when the name gets a new value. None for a holder that cleanup cannot remove.
-    _binding: tuple[int, int] | None = field(default=None, metadata=_DISPLAY_ONLY, compare=False)
-
-
-@dataclass(frozen=True)
-class Worker(Record):
-    """A child process. `growth` is since it was first weighed, and None if that was just now."""
-
-    pid: int
-    name: str
-    private: int
-    growth: int | None
+    _binding: tuple[int, int] | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
 
 
 @dataclass(frozen=True)
@@ -160,9 +91,9 @@ class Finding(Result):
     action: Action | None = None
     projected: int | None = None
     number: int = 0
-    _buffers: int = field(default=0, metadata=_DISPLAY_ONLY)
-    _subject: str = field(default="", metadata=_DISPLAY_ONLY)
-    _stale: bool = field(default=False, metadata=_DISPLAY_ONLY)  # about a stale model or optimizer
+    _buffers: int = field(default=0, metadata=DISPLAY_ONLY)
+    _subject: str = field(default="", metadata=DISPLAY_ONLY)
+    _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer
 
     @property
     def _identity(self) -> tuple[str, str]:
@@ -180,7 +111,7 @@ class Report(Result):
     workers: tuple[Worker, ...] = ()
     notes: tuple[str, ...] = ()
     partial: bool = False  # the walk ran past its budget
-    _from_file: bool = field(default=False, metadata=_DISPLAY_ONLY)
+    _from_file: bool = field(default=False, metadata=DISPLAY_ONLY)
 
     def to_dict(self) -> dict[str, Any]:
         unknown = {name: dict(device.unknown) for name, device in self.devices.items() if device.unknown}
@@ -206,30 +137,6 @@ class Explanation(Result):
     paths: tuple[HoldingPath, ...]
     together: ByName[int]
     note: str = ""
-
-
-@dataclass(frozen=True, repr=False)
-class Cell(Result):
-    """One run. `change` and `peak` are by device, counted from the level at its `start`."""
-
-    cell: int | None
-    seconds: float
-    start: ByName[int]
-    change: ByName[int]
-    peak: ByName[int]
-    peak_at_least: tuple[str, ...] = ()  # devices whose peak was sampled, and may have been higher
-    failed: bool = False
-    source: str = ""  # the first line
-    workers: int = 0  # the most private memory that child processes were seen to have
-    # Bytes by (name, device) when it ended, for the largest names.
-    _held: Mapping[tuple[str, str], int] = field(default_factory=dict, metadata=_DISPLAY_ONLY, compare=False)
-
-
-class Curve(NamedTuple):
-    """How one cell's memory moved. Each point is (seconds since its start, bytes by device)."""
-
-    cell: int | None
-    points: tuple[tuple[float, Mapping[str, int]], ...]
 
 
 class Cells(Result, tuple[Cell, ...]):
@@ -301,7 +208,7 @@ class OutOfMemory(Result):
     holders: tuple[Holder, ...]
     modules: tuple[Layer, ...]
     workers: tuple[Worker, ...]
-    _in_traceback: int = field(default=0, metadata=_DISPLAY_ONLY)
+    _in_traceback: int = field(default=0, metadata=DISPLAY_ONLY)
 
 
 ROLES = ("weights", "gradients", "optimizer_state", "activations", "other")
@@ -330,7 +237,7 @@ class Fit(Result):
     trials: tuple[int, ...]
     split: ByName[int]
     notes: tuple[str, ...]
-    _formulas: tuple[Formula, ...] = field(default=(), metadata=_DISPLAY_ONLY)
+    _formulas: tuple[Formula, ...] = field(default=(), metadata=DISPLAY_ONLY)
 
     def split_for(self, batch_size: int) -> ByName[int]:
         """Bytes by role, at the moment of the peak."""
@@ -348,4 +255,4 @@ class Fit(Result):
         return tuple((each, self.peak_for(each)) for each in sorted(sizes))
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "peak": self.peak_for(self.batch_size), "curve": _plain(self.curve)}
+        return {**super().to_dict(), "peak": self.peak_for(self.batch_size), "curve": plain(self.curve)}

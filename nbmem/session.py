@@ -1,55 +1,29 @@
-"""nbmem's state in this process, and the operations that the API and the magics share."""
+"""nbmem's state in this process."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from nbmem import holders
-from nbmem.adapters import scan
 from nbmem.adapters.scope import Scope
-from nbmem.cleaning import apply
-from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers
-from nbmem.cleaning.store import UndoStore
-from nbmem.errors import NbmemError
-from nbmem.findings.evidence import Evidence, told
-from nbmem.guard import trend
-from nbmem.heap import frames, inert
-from nbmem.heap.paths import GARBAGE
+from nbmem.heap import inert
 from nbmem.history import History
 from nbmem.meters import cuda, host
 from nbmem.meters.pressure import Line, Pressure
 from nbmem.meters.workers import Workers
-from nbmem.records import ByName, Cell, Cleanup, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
 from nbmem.settings import Nbmem
-from nbmem.shortage.explain import explain as explain_shortage
-from nbmem.shortage.request import Request
-from nbmem.survey import Survey
-from nbmem.tracking.forwards import Forwards
-from nbmem.tracking.gauge import Gauge
-from nbmem.wording import MIB, parse_limit, size
+from nbmem.wording import parse_limit
 
-Answer = TypeVar("Answer")
-_LEAST_WALK_MEMORY = 16 * MIB
-
-
-@dataclasses.dataclass
-class Baseline:
-    """How things stood before a tracked run."""
-
-    sizes: dict[int, int]  # by the buffer's serial
-    findings: dict[tuple[object, str], int]
-    gauge: Gauge
-    forwards: Forwards | None = None
+if TYPE_CHECKING:
+    from nbmem.cleaning.store import UndoStore
+    from nbmem.operations import Operations
 
 
 class Session:
     def __init__(self) -> None:
         self.history = History()
-        self.store = UndoStore()
         self.settings = Nbmem()
         self.shell: Any = None  # set while the extension is loaded
         self.before_look: Callable[[], None] = lambda: None  # lets cell tracking catch up
@@ -59,10 +33,30 @@ class Session:
         self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.in_flight: dict[str, Any] = {}
 
+    @cached_property
+    def ask(self) -> Operations:
+        """Most of nbmem is imported only here, when it is first asked something."""
+        from nbmem.operations import Operations
+
+        return Operations(self)
+
+    @cached_property
+    def store(self) -> UndoStore:
+        from nbmem.cleaning.store import UndoStore
+
+        return UndoStore()
+
+    @property
+    def has_saved_copies(self) -> bool:
+        return "store" in vars(self) and bool(self.store.stack)
+
     def scope(self) -> Scope:
         get_ipython = inert.loaded("IPython", "get_ipython")
         scope = Scope.of(self.shell or (get_ipython and get_ipython()))
-        scope.extra, scope.in_flight = list(self.store.entries()), self.in_flight
+        scope.extra, scope.in_flight = (
+            list(self.store.entries() if self.has_saved_copies else ()),
+            self.in_flight,
+        )
         return scope
 
     def lines(self, own: int | None = None) -> list[Line]:
@@ -80,237 +74,6 @@ class Session:
         index = int(device.removeprefix("cuda:")) if device.startswith("cuda:") else -1
         counters = cuda.counters().get(index)
         return counters and cuda.properties(index)[0] - counters.allocated
-
-    def look(
-        self,
-        question: Callable[[Survey], Answer],
-        subject: list[object] | None = None,
-        own_references: int = 0,
-        with_crowds: bool = False,
-    ) -> Answer:
-        """Answer a question from a fresh snapshot, which is gone when this returns or raises."""
-        with self.unguarded():
-            self.before_look()
-            self.looks += 1
-            with holding_nothing(), scan.holding_still():
-                return question(self._survey(subject, own_references, with_crowds))
-
-    def _survey(self, subject: list[object] | None, own_references: int, with_crowds: bool) -> Survey:
-        room = next(each for each in self.lines() if each.kills).room
-        nbytes = min(self.settings.walk_memory, max(room * 2 // 3, _LEAST_WALK_MEMORY))
-        budget = scan.Budget(self.settings.walk_seconds, nbytes, with_crowds)
-        snapshot = scan.scan(self.scope(), self.history, budget, subject, own_references)
-        return Survey(Evidence(snapshot, self.history, self.settings.threshold, self.room), self.workers)
-
-    def report(self) -> Report:
-        return self.look(Survey.report, with_crowds=True)
-
-    def report_and_forecast(self) -> tuple[Report, int]:
-        """A report, and how many bytes of buffers its safe findings would free together."""
-
-        def both(survey: Survey) -> tuple[Report, int]:
-            report = survey.report()
-            safe = [finding for finding in report.findings if finding.safe and finding.verdict != "cache"]
-            if not safe:
-                return report, 0
-            plan = make_plan(survey, safe, stale=False, undo=True)
-            return report, survey.heap.size(plan.buffers) - plan.allocates.total()
-
-        return self.look(both, with_crowds=True)
-
-    def why_holder(self, name: str) -> Explanation:
-        """For a row of a report: who else holds it, and what it holds."""
-
-        def explain(survey: Survey) -> Explanation:
-            evidence, heap = survey.evidence, survey.heap
-            if name == GARBAGE.name:
-                return holders.explain(evidence, name, None, heap.garbage())
-            owner = next((owner for owner in heap.owners if owner.name == name), None)
-            if owner is None:
-                raise NbmemError(f"`{name}` no longer holds any memory.")
-            nodes = [root.node for root in heap.roots_of[owner] if root.node in heap.masks]
-            buffers = set[int]().union(*map(evidence.own_buffers, set(nodes)))
-            return holders.explain(evidence, name, nodes[0], buffers)
-
-        return self.look(explain)
-
-    def why(self, subject: list[object], title: str = "", own_references: int = 0) -> Explanation:
-        def explain(survey: Survey) -> Explanation:
-            evidence, node = survey.evidence, survey.evidence.snapshot.subject
-            assert node is not None
-            own = evidence.own_buffers(node)
-            return holders.explain(evidence, title or f"this {survey.heap.title(node)}", node, own)
-
-        return self.look(explain, subject, own_references)
-
-    def why_gone(self, name: str) -> Explanation:
-        """For a name that has been deleted."""
-        departure = next(each for each in reversed(self.history.departures) if each.name == name)
-
-        def explain(survey: Survey) -> Explanation:
-            evidence = survey.evidence
-            return holders.explain(
-                evidence,
-                name,
-                evidence.survivor_of(departure),
-                evidence.remains_of(departure),
-                told(departure).strip(),
-            )
-
-        return self.look(explain)
-
-    def why_finding(self, finding: Finding) -> Explanation:
-        def explain(survey: Survey) -> Explanation:
-            diagnosis = survey.diagnosis_for(finding)
-            if diagnosis:
-                buffers, note = diagnosis.buffers or set(), diagnosis.summary
-            else:
-                buffers, note = (
-                    set(),
-                    finding.summary if finding.verdict == "cache" else "It no longer applies.",
-                )
-            return holders.explain(survey.evidence, f"finding {finding.number}", None, buffers, note)
-
-        return self.look(explain)
-
-    def explain_shortage(self, wanted: Request, earlier_error: int) -> OutOfMemory | None:
-        line = next(each for each in self.lines() if each.kills)
-        return self.look(
-            lambda survey: explain_shortage(survey, wanted, line, earlier_error), with_crowds=True
-        )
-
-    def fit(
-        self, step: Callable[[int], object], name: str, namespace: dict[str, Any], roots: list[object]
-    ) -> Fit:
-        from nbmem.fitting import keepsake, search, trial  # these import torch
-
-        def room_in_ram() -> int:
-            return min(map(trend.usable, self.lines()))
-
-        apply.collect()
-        contents = keepsake.Contents(room_in_ram() // 10, self.settings.undo_folder)
-        found = search.fit(trial.Subject(step, namespace, roots, contents, self.unguarded), name, room_in_ram)
-        safe = (each for each in self.report().findings if each.safe and each.verdict != "cache")
-        if (leaked := sum(each.bytes for each in safe if each.device == found.device)) * 20 > found.room:
-            note = (
-                f"`%memclean` would free another {size(leaked)}. Run it, and ask again for a larger answer."
-            )
-            return dataclasses.replace(found, notes=(note, *found.notes))
-        return found
-
-    def start_tracking(self, modules: bool = False) -> Baseline:
-        def note(survey: Survey) -> tuple[dict[int, int], dict[tuple[object, str], int]]:
-            births = survey.evidence.snapshot.births
-            sizes = {births[node].serial: buffer.nbytes for node, buffer in survey.heap.buffers.items()}
-            return sizes, {
-                (finding._identity, finding.device): finding.bytes for finding in survey.report().findings
-            }
-
-        sizes, findings = self.look(note)
-        forwards = Forwards(self.scope) if modules else None
-        return Baseline(sizes, findings, Gauge(exact=True), forwards)
-
-    def finish_tracking(self, baseline: Baseline, run: Cell) -> Tracked:
-        layers = baseline.forwards.finish() if baseline.forwards else ()
-
-        def compare(survey: Survey) -> Tracked:
-            births, threshold = survey.evidence.snapshot.births, self.settings.threshold
-            growth = {
-                node: buffer.nbytes - baseline.sizes.get(births[node].serial, 0)
-                for node, buffer in survey.heap.buffers.items()
-            }
-            new_bytes = {
-                node: n for node, n in growth.items() if n > 0 or births[node].serial not in baseline.sizes
-            }
-            survivors = holders.survivors(survey.evidence, threshold, new_bytes)
-            new = [
-                finding
-                for finding in survey.report().findings
-                if finding.bytes - baseline.findings.get((finding._identity, finding.device), -threshold)
-                >= max(1, threshold)
-            ]
-            notes = survey.notes(max(0, run.change["cpu"]), only=[run.cell])
-            if baseline.forwards and not layers:
-                notes += (
-                    "No module was called, so there are no layers to show. Call the model in this cell.",
-                )
-            return Tracked(run, tuple(survivors), tuple(new), layers, notes)
-
-        return self.look(compare)
-
-    def cleanup(
-        self,
-        targets: Sequence[Target],
-        stale: bool,
-        dry_run: bool,
-        undo: bool,
-        announce: Callable[[str], None] | None = None,
-    ) -> Cleanup:
-        """With `announce`, notes go there before anything is removed, and not into the result."""
-        held = apply.held_from_system()
-
-        def act(survey: Survey) -> tuple[Cleanup, apply.Scales | None]:
-            plan = make_plan(survey, targets, stale, undo)
-            if announce and not dry_run:
-                while plan.notes:
-                    announce(plan.notes.pop(0))
-            result = apply.forecast(plan, survey)
-            if dry_run:
-                return result, None
-            self.cleanups += 1
-            saved, problems = self._carry_out(plan, survey)
-            result = dataclasses.replace(result, saved=saved, notes=(*result.notes, *problems))
-            return result, apply.Scales(survey.heap, plan.allocates)
-
-        result, scales = self.look(act)
-        if scales is None:
-            return result
-        problems = apply.collect_and_release()
-        freed, now = scales.freed(), apply.held_from_system()
-        return dataclasses.replace(
-            result,
-            freed=ByName({device: freed[device] for device in {**result.predicted, **+freed}}),
-            returned=ByName({device: max(0, nbytes - now[device]) for device, nbytes in held.items()}),
-            notes=(*result.notes, *problems),
-            dry_run=False,
-        )
-
-    def _carry_out(self, plan: Plan, survey: Survey) -> tuple[int | None, list[str]]:
-        saved = self.store.save(plan, survey.evidence, self.settings) if plan.restores else None
-        with apply.uninterrupted():
-            self.store.stack += filter(None, [saved])
-            problems = apply.apply_changes(plan)
-        return saved.nbytes if saved and not saved.continues else None, problems
-
-    def release_undo_leftovers(self) -> None:
-        """Undo refers to objects that lived on. When the user drops those, they move to disk as well."""
-
-        def release(survey: Survey) -> bool:
-            plan = plan_for_undo_leftovers(survey.evidence)
-            self._carry_out(plan, survey)
-            return bool(plan.changes)
-
-        if self.look(release):
-            apply.collect()
-
-    def undo(self) -> Undo:
-        with holding_nothing():
-            return self.store.undo(self.scope().namespace, self.lines()[0].room * 49 // 50, self.unguarded)
-
-
-@contextlib.contextmanager
-def holding_nothing() -> Iterator[None]:
-    """An exception's traceback would keep the snapshot, and so everything, alive."""
-    try:
-        yield
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)
-        link = error.__context__
-        # Stop at an exception that the user is handling: its frames are not nbmem's to clear.
-        while link and link.__traceback__ and frames.is_own(link.__traceback__.tb_frame):
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
-        raise
 
 
 session = Session()

@@ -17,7 +17,8 @@ from nbmem.findings.evidence import Diagnosis, Evidence
 from nbmem.meters import cuda, snapshot_file
 from nbmem.meters.allocator import Allocator, Block
 from nbmem.meters.workers import Workers
-from nbmem.records import ByName, Finding, Holder, Report
+from nbmem.readings import ByName
+from nbmem.records import Finding, Holder, Report
 from nbmem.wording import count
 
 WHY_PARTIAL = (

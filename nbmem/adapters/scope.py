@@ -35,6 +35,21 @@ class Entry(NamedTuple):
     slot: Slot
 
 
+_modules_seen: tuple[list[int], list[int]] = [], []
+
+
+def _module_namespaces() -> list[int]:
+    """The id of each module's globals. It is worked out again only when the modules have changed."""
+    global _modules_seen
+    modules = list(sys.modules.values())
+    if (ids := list(map(id, modules))) != _modules_seen[0]:
+        _modules_seen = (
+            ids,
+            [id(inert.module_vars(each)) for each in modules if inert.is_a(each, types.ModuleType)],
+        )
+    return _modules_seen[1]
+
+
 @dataclass
 class Scope:
     shell: Any
@@ -69,12 +84,11 @@ class Scope:
         return found
 
     def new_walk(self, budget: float = float("inf")) -> Walk:
-        modules = [module for module in list(sys.modules.values()) if inert.is_a(module, types.ModuleType)]
         stops = {
             id(sys.modules),
             id(self.in_flight),
             *self.places(),
-            *map(id, map(inert.module_vars, modules)),
+            *_module_namespaces(),
         }
         stops.update(id(frame) for _, frame in frames.running())
         stops.update(map(id, frames.stack(sys._getframe(1))))  # nbmem's own, which a traceback can lead to
@@ -93,7 +107,7 @@ class Scope:
         )
 
     def names(self) -> list[str]:
-        return [key for key in list(self.namespace) if type(key) is str and not self._is_output(key)]
+        return [key for key in list(self.namespace) if type(key) is str and not self.is_output(key)]
 
     def entries(self) -> Iterator[Entry]:
         for name in self.names():
@@ -119,7 +133,13 @@ class Scope:
         paths = {name: f"{_SHELL}.last_execution_result.{name}" for name in slots}
         return [Entry(Owner(kinds[name], paths[name]), paths[name], slot) for name, slot in slots.items()]
 
-    def _is_output(self, name: str) -> bool:
+    def is_ipythons(self, name: str) -> bool:
+        """Whether it is one of the names that every notebook starts with, such as `In` or `exit`."""
+        return self.shell is not None and self.shell.user_ns_hidden.get(name, self) is self.namespace.get(
+            name
+        )
+
+    def is_output(self, name: str) -> bool:
         """Whether IPython bound this name to a cell's result, and the user has not rebound it."""
         if self.shell is None or not (name in UNDERSCORES or _NUMBERED_OUTPUT.fullmatch(name)):
             return False
@@ -140,7 +160,7 @@ class Scope:
         found += [
             (name, Slot(self.namespace, name))
             for name in list(self.namespace)
-            if type(name) is str and self._is_output(name)
+            if type(name) is str and self.is_output(name)
         ]
         found += [
             (f"{_SHELL}.user_ns_hidden[{name!r}]", Slot(shell.user_ns_hidden, name))

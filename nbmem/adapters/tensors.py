@@ -49,7 +49,12 @@ def plainly() -> Iterator[None]:
 
 def field(tensor: Any, name: str) -> Any:
     """A tensor's attribute or bound method, bypassing whatever its subclass defines."""
-    return getattr(sys.modules["torch"]._C.TensorBase, name).__get__(tensor)
+    return _getter(name)(tensor)
+
+
+@functools.cache
+def _getter(name: str) -> Any:
+    return getattr(sys.modules["torch"]._C.TensorBase, name).__get__
 
 
 def grad_fn(tensor: Any) -> Any:

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from nbmem.cleaning.plan import Plan
 from nbmem.heap.graph import Heap
 from nbmem.meters import cuda, host, malloc
-from nbmem.records import ByName, Cleanup
+from nbmem.readings import ByName
+from nbmem.records import Cleanup
 from nbmem.survey import Survey
 
 _MOST_COLLECTIONS = 5  # one collection can release, through C++, the only hold on another cycle

@@ -12,10 +12,15 @@ import socket
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import psutil
-
+from nbmem import lazy
 from nbmem.errors import NbmemError
+
+if TYPE_CHECKING:
+    import psutil
+else:
+    psutil = lazy.Module("psutil")
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
 _NAME = re.compile(r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+")

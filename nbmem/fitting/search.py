@@ -15,7 +15,8 @@ from nbmem.fitting import extrapolate, replay, trial
 from nbmem.fitting.extrapolate import Sized
 from nbmem.fitting.trial import Outcome, Subject
 from nbmem.meters import cuda, malloc
-from nbmem.records import ByName, Fit
+from nbmem.readings import ByName
+from nbmem.records import Fit
 from nbmem.shortage import request
 
 _SIZES = (2, 4, 8, 16)  # batch norm refuses 1

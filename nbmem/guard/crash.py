@@ -13,13 +13,19 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
-
+from nbmem import lazy
 from nbmem.meters.pressure import Line
-from nbmem.records import Crash
 from nbmem.wording import MIB
+
+if TYPE_CHECKING:
+    import psutil
+
+    from nbmem import records
+else:
+    psutil = lazy.Module("psutil")
+    records = lazy.Module("nbmem.records")
 
 FORMAT = 1
 _SIZE = 4096  # one page, always written whole
@@ -111,7 +117,7 @@ class Recorder:
                 os.unlink(self.path)
 
 
-def take(notebook: str, kernel: str, kills: dict[str, int]) -> Crash | None:
+def take(notebook: str, kernel: str, kills: dict[str, int]) -> records.Crash | None:
     """The latest record of a dead kernel of this notebook. Each is told once. Call it before recording."""
     found = []
     for position, (path, age) in enumerate(_files()):
@@ -154,7 +160,7 @@ def _parse(data: bytes) -> dict[str, Any] | None:
     return None
 
 
-def _crash(record: dict[str, Any], kills: dict[str, int]) -> Crash | None:
+def _crash(record: dict[str, Any], kills: dict[str, int]) -> records.Crash | None:
     try:
         climb = tuple((float(seconds), int(used)) for seconds, used in record["climb"])
         limit, used = int(record["limit"]), climb[-1][1]
@@ -162,7 +168,7 @@ def _crash(record: dict[str, Any], kills: dict[str, int]) -> Crash | None:
             return None
         time.localtime(record["time"])  # refuses what is no date
         was_killed = any(kills.get(group, 0) > count for group, count in record["kills"].items())
-        return Crash(
+        return records.Crash(
             time=float(record["time"]),
             cell=None if record["cell"] is None else int(record["cell"]),
             source=str(record["source"]),

@@ -9,7 +9,7 @@ from nbmem import wording
 from nbmem.guard.progress import Projection
 from nbmem.guard.suspects import Place
 from nbmem.meters.pressure import CHOSEN, Line
-from nbmem.records import Worker
+from nbmem.readings import Worker
 from nbmem.wording import size
 
 

@@ -9,17 +9,23 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from nbmem import lazy
 from nbmem.adapters import models
 from nbmem.adapters.scope import Scope
-from nbmem.guard import messages, suspects
 from nbmem.guard.progress import Progress
-from nbmem.guard.suspects import Place
 from nbmem.guard.trend import Trend
 from nbmem.heap import frames, inert
 from nbmem.meters.pressure import Line
-from nbmem.records import Worker
+from nbmem.readings import Worker
+
+if TYPE_CHECKING:
+    from nbmem.guard import messages, suspects
+    from nbmem.guard.suspects import Place
+else:
+    messages = lazy.Module("nbmem.guard.messages")
+    suspects = lazy.Module("nbmem.guard.suspects")
 
 
 class _Weighing(NamedTuple):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -45,3 +47,18 @@ def running() -> list[tuple[int, FrameType]]:
     found = [(thread, frame) for thread, top in tops.items() for frame in stack(top) if not is_own(frame)]
     tops.clear()  # it holds this very frame, which would make a cycle
     return found
+
+
+@contextlib.contextmanager
+def holding_nothing() -> Iterator[None]:
+    """An exception's traceback would keep the snapshot, and so everything, alive."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        link = error.__context__
+        # Stop at an exception that the user is handling: its frames are not nbmem's to clear.
+        while link and link.__traceback__ and is_own(link.__traceback__.tb_frame):
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise

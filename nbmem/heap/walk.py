@@ -16,7 +16,7 @@ from nbmem.heap import inert, patience
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Crowd, CrowdReader, Extent, Owner, Reader, Root, Unwalked
 
-_LEAF, _PLAIN, _CLASS = Reader(), Reader(), Reader()
+_LEAF, _PLAIN, _CONTAINER, _CLASS = Reader(), Reader(), Reader(), Reader()
 _CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
 _CHUNK = 1024
 _LONG = 128
@@ -48,6 +48,7 @@ class Walk(Unwalked):
         self.boundaries = boundaries
         self.user_modules = user_modules
         self.budget = budget  # how many more references may be looked at
+        self.ignores_empty = False  # every torch module has a dozen empty containers
         self.deadline = float("inf")  # by `time.monotonic`
         self.gather: Callable[[list[Any]], list[Crowd] | None] | None = None
         self.in_crowds: set[int] = set()  # ids
@@ -98,13 +99,23 @@ class Walk(Unwalked):
 
     def drain(self) -> None:
         objects, kids, add, first = self.objects, self.kids, self.add, len(self.kids)
+        kind_of, node_of = self._kinds.get, self.index.get
         try:
-            while len(kids) < len(objects):
-                node = len(kids)
-                if not node % _CHUNK:
+            while (node := len(kids)) < len(objects):
+                if not node % 64:
                     patience.checkpoint()
-                referents = self._referents(node)
-                kids.append([kid for kid in map(add, referents) if kid is not None])
+                    self.budget = self.budget if time.monotonic() < self.deadline else 0
+                found = []
+                for obj in self._referents(node):  # the common cases of `add` come first, to save a call
+                    kid = node_of(id(obj))
+                    if kid is None:
+                        kind = kind_of(id(type(obj)))
+                        if kind is _LEAF or (kind is _CONTAINER and self.ignores_empty and not obj):
+                            continue
+                        kid = add(obj)
+                    if kid is not None:
+                        found.append(kid)
+                kids.append(found)
                 if node in self.readers and node not in self.skipped:
                     self._read(node)
         finally:
@@ -116,7 +127,7 @@ class Walk(Unwalked):
         if id(obj) in self.boundaries:
             return []
         referents: list[Any] | None = None
-        if self.budget > 0 and time.monotonic() < self.deadline:
+        if self.budget > 0:
             referents = self.thin_out(obj, get_referents) if self.thin_out else self._choose_among(obj)
         if referents is None or len(referents) > self.budget:
             self.skipped.add(node)  # whole, which leaves the budget for everything else
@@ -156,6 +167,8 @@ class Walk(Unwalked):
     def _classify(self, cls: type) -> Reader:
         if issubclass(cls, type):
             kind = _CLASS
+        elif id(cls) in _CONTAINER_TYPES:
+            kind = _CONTAINER
         elif cls is Crowd:
             kind = CrowdReader()
         elif issubclass(cls, (types.ModuleType, Unwalked)):

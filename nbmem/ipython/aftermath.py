@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbmem import render
+from nbmem import lazy
 from nbmem.ipython.watcher import Watcher
 from nbmem.session import Session
-from nbmem.shortage import request
+
+if TYPE_CHECKING:
+    from nbmem import render
+    from nbmem.shortage import request
+else:
+    render = lazy.Module("nbmem.render")
+    request = lazy.Module("nbmem.shortage.request")
 
 
 class Aftermath(Watcher):
@@ -27,12 +33,12 @@ class Aftermath(Watcher):
         self._cleanups = self._session.cleanups
 
     def cell_ended(self, result: Any) -> None:
-        wanted = request.behind(result and result.error_in_exec)
+        wanted = request.behind(result.error_in_exec) if result and result.error_in_exec is not None else None
         if wanted is None:
             return
         _, device, held = self._last or (0, "", 0)
         was_held = device == wanted.device and self._cleanups == self._session.cleanups
-        explanation = self._session.explain_shortage(wanted, held if was_held else 0)
+        explanation = self._session.ask.explain_shortage(wanted, held if was_held else 0)
         if explanation:
             self._last = id(result.error_in_exec), wanted.device, explanation._in_traceback
             render.show(explanation)

@@ -14,7 +14,6 @@ from nbmem.ipython.guarding import Guard
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.magics import MemoryMagics
 from nbmem.meters.pressure import Pressure
-from nbmem.render import shown
 from nbmem.session import session
 from nbmem.settings import Nbmem
 
@@ -53,4 +52,5 @@ def unload(shell: Any) -> None:
         each for each in shell.configurables if each is not magics and each is not session.settings
     ]
     session.shell, session.history = None, History()
-    shown.forget()
+    if shown := sys.modules.get("nbmem.render.shown"):
+        shown.forget()

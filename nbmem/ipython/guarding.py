@@ -11,20 +11,26 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbmem import render
+from nbmem import lazy
 from nbmem.errors import MemoryGuardError
 from nbmem.guard import crash
 from nbmem.guard.hard_limit import HardLimit
 from nbmem.guard.watch import Watch
 from nbmem.heap import frames
+from nbmem.heap.frames import holding_nothing
 from nbmem.ipython.watcher import Watcher
 from nbmem.meters import host, malloc
 from nbmem.meters.pressure import Line
-from nbmem.session import Session, holding_nothing
+from nbmem.session import Session
 from nbmem.tracking.gauge import INTERVAL, Gauge
 from nbmem.wording import GIB, MIB
+
+if TYPE_CHECKING:
+    from nbmem import render
+else:
+    render = lazy.Module("nbmem.render")
 
 # Ignored by default, so a late one is harmless, and unlike SIGUSR1 it is no scheduler's.
 _SIGNAL = getattr(signal, "SIGURG", None) or signal.SIGABRT

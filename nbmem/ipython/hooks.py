@@ -8,17 +8,25 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbmem import render
+from nbmem import lazy
 from nbmem.errors import NbmemError
+from nbmem.heap.frames import holding_nothing
 from nbmem.ipython.memtrack import comment_out_memtrack, first_line, options_of
 from nbmem.ipython.watcher import Watcher
-from nbmem.records import Cell, Holder, Tracked
-from nbmem.session import Baseline, Session, holding_nothing
+from nbmem.readings import Cell
+from nbmem.session import Session
 from nbmem.tracking.diary import Diary
 from nbmem.tracking.gauge import Gauge
 from nbmem.tracking.mentions import Mentions
+
+if TYPE_CHECKING:
+    from nbmem import records, render
+    from nbmem.operations import Baseline
+else:
+    render = lazy.Module("nbmem.render")
+    records = lazy.Module("nbmem.records")
 
 _RAM_NOISE = 4  # times the threshold
 
@@ -129,7 +137,7 @@ class CellHooks:
         self._last_cell = session.cell or self._last_cell
         if options := options_of(info.raw_cell):
             with self._guarded("track this cell"):
-                baseline = session.start_tracking(**options)
+                baseline = session.ask.start_tracking(**options)
         self._run = _Run(info, session.looks, baseline.gauge if baseline else Gauge(), baseline)
         self._tell(lambda watcher: watcher.cell_started(session.cell, first_line(info.raw_cell)))
         self._run.gauge.on_sample = lambda gauge: self._tell(lambda watcher: watcher.sampled(gauge))
@@ -186,7 +194,7 @@ class CellHooks:
             self._diary.note_surplus(session.cell)
             self._release_undo_leftovers()
             if run.baseline:
-                render.show(session.finish_tracking(run.baseline, record))
+                render.show(session.ask.finish_tracking(run.baseline, record))
             elif self.summarise_every_cell and is_work:
                 self._summarise(record, run.gains)
         finally:
@@ -207,7 +215,7 @@ class CellHooks:
             for saved in self._session.store.stack
         ):
             with contextlib.suppress(NbmemError):  # then it stays in memory, and %memreport says so
-                self._session.release_undo_leftovers()
+                self._session.ask.release_undo_leftovers()
 
     def _summarise(self, record: Cell, gains: Counter[tuple[str, str]]) -> None:
         threshold = max(1, self._session.settings.threshold)
@@ -217,6 +225,7 @@ class CellHooks:
         )
         if max(*moved, gains.total()) >= threshold:
             survivors = (
-                Holder(name, device, 0, nbytes, record.cell) for (name, device), nbytes in gains.most_common()
+                records.Holder(name, device, 0, nbytes, record.cell)
+                for (name, device), nbytes in gains.most_common()
             )
-            render.show(Tracked(record, tuple(survivors), ()))
+            render.show(records.Tracked(record, tuple(survivors), ()))

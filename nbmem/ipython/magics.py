@@ -9,7 +9,7 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -24,15 +24,26 @@ from IPython.core.magic import (
 from IPython.display import display
 from traitlets import TraitError
 
-from nbmem import api, render
+from nbmem import lazy
 from nbmem.errors import NbmemError, suggestion
-from nbmem.guard import hard_limit, messages
-from nbmem.ipython import fit_cell, idle
+from nbmem.guard import hard_limit
+from nbmem.ipython import idle
 from nbmem.ipython.guarding import Guard
 from nbmem.ipython.hooks import CellHooks
-from nbmem.records import Explanation
-from nbmem.render import shown
 from nbmem.session import session
+
+if TYPE_CHECKING:
+    from nbmem import api, render
+    from nbmem.guard import messages
+    from nbmem.ipython import fit_cell
+    from nbmem.records import Explanation
+    from nbmem.render import shown
+else:
+    api = lazy.Module("nbmem.api")
+    render = lazy.Module("nbmem.render")
+    messages = lazy.Module("nbmem.guard.messages")
+    fit_cell = lazy.Module("nbmem.ipython.fit_cell")
+    shown = lazy.Module("nbmem.render.shown")
 
 FLAGS = {
     "memclean": ("--stale", "--dry-run", "--no-undo"),
@@ -176,7 +187,7 @@ class MemoryMagics(Magics):
     def _explain(self, expression: str) -> Explanation:
         namespace = self.shell.user_ns
         if (number := _finding_number(expression)) is not None:
-            return session.why_finding(shown.finding(number))
+            return session.ask.why_finding(shown.finding(number))
         if not expression or expression.startswith("--"):
             raise UsageError(
                 "%memwhy takes an expression, a deleted name or a finding's number, as in %memwhy model."
@@ -184,7 +195,7 @@ class MemoryMagics(Magics):
         session.before_look()
         departed = {departure.name for departure in session.history.departures}
         if expression in departed and namespace.get(expression) is None:
-            return session.why_gone(expression)
+            return session.ask.why_gone(expression)
         box, problem = [], ""
         try:
             box.append(eval(expression, self.shell.user_global_ns, namespace))
@@ -199,7 +210,7 @@ class MemoryMagics(Magics):
             )
         if problem:
             raise UsageError(problem.partition("\n")[0])
-        return session.why(box, expression)
+        return session.ask.why(box, expression)
 
     @line_magic
     def memclean(self, line: str) -> None:
@@ -221,7 +232,7 @@ class MemoryMagics(Magics):
                 word if (number := _finding_number(word)) is None else shown.finding(number) for word in words
             ]
             stale, dry_run, undo = "--stale" in flags, "--dry-run" in flags, "--no-undo" not in flags
-            render.show(session.cleanup(targets, stale, dry_run, undo, announce=print))
+            render.show(session.ask.cleanup(targets, stale, dry_run, undo, announce=print))
 
     @line_magic
     def memundo(self, line: str) -> None:
@@ -257,7 +268,7 @@ class MemoryMagics(Magics):
             values = [
                 scope.namespace[each] for each in scope.names() if each not in self.shell.user_ns_hidden
             ]
-            render.show(session.fit(step, name, scope.namespace, values))
+            render.show(session.ask.fit(step, name, scope.namespace, values))
 
     @line_magic
     def memguard(self, line: str) -> None:

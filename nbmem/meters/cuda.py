@@ -5,9 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbmem.meters.allocator import DEFAULT_POOL, Allocator, parse_segment
+from nbmem import lazy
+
+if TYPE_CHECKING:
+    from nbmem.meters import allocator
+else:
+    allocator = lazy.Module("nbmem.meters.allocator")
+
 
 DEFAULT_WORKSPACE = 2 * 4096 * 1024 + 8 * 16 * 1024  # PyTorch's default, CUBLAS_WORKSPACE_CONFIG=:4096:2:16:8
 
@@ -48,7 +54,7 @@ def properties(index: int) -> tuple[int, str | None]:
     return found.total_memory, str(found.uuid) if hasattr(found, "uuid") else None
 
 
-def allocators(live_pools: Collection[tuple[int, ...]]) -> dict[int, Allocator]:
+def allocators(live_pools: Collection[tuple[int, ...]]) -> dict[int, allocator.Allocator]:
     """A snapshot for each GPU in use. Backends other than the native one keep none."""
     torch = initialised_torch()
     if not torch or torch.cuda.get_allocator_backend() != "native":
@@ -57,10 +63,12 @@ def allocators(live_pools: Collection[tuple[int, ...]]) -> dict[int, Allocator]:
         raw = torch.cuda.memory_snapshot(include_traces=False)  # traces make it 100 times slower
     except TypeError:
         raw = torch.cuda.memory_snapshot()
-    segments = [parse_segment(segment) for segment in raw]
-    held = set(live_pools) - {DEFAULT_POOL}
+    segments = [allocator.parse_segment(segment) for segment in raw]
+    held = set(live_pools) - {allocator.DEFAULT_POOL}
     return {
-        index: Allocator((s for s in segments if s.device == index), held, _workspace_sizes(torch, index))
+        index: allocator.Allocator(
+            (s for s in segments if s.device == index), held, _workspace_sizes(torch, index)
+        )
         for index in counters()
     }
 

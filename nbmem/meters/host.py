@@ -7,12 +7,17 @@ import functools
 import mmap
 import os
 import sys
+from typing import TYPE_CHECKING
 
-import psutil
-
+from nbmem import lazy
 from nbmem.errors import NbmemError
 from nbmem.meters import cgroup, quick
 from nbmem.wording import KIB, parse_size
+
+if TYPE_CHECKING:
+    import psutil
+else:
+    psutil = lazy.Module("psutil")
 
 
 @functools.lru_cache(maxsize=1)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import psutil
-
+from nbmem import lazy
 from nbmem.meters import cgroup, host, quick
+
+if TYPE_CHECKING:
+    import psutil
+else:
+    psutil = lazy.Module("psutil")
 
 CHOSEN = "the limit set with %memguard"
 

@@ -7,11 +7,16 @@ import os
 import threading
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import psutil
-
+from nbmem import lazy
 from nbmem.meters import quick
-from nbmem.records import Worker
+from nbmem.readings import Worker
+
+if TYPE_CHECKING:
+    import psutil
+else:
+    psutil = lazy.Module("psutil")
 
 _MOST_NEW_PIDS = 500  # to examine in one sample; beyond that a full scan is no slower
 

@@ -6,20 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nbmem.records import (
-    Cell,
-    Cells,
-    Cleanup,
-    Crash,
-    Explanation,
-    Finding,
-    Fit,
-    OutOfMemory,
-    Report,
-    Result,
-    Tracked,
-    Undo,
-)
+from nbmem.readings import Cell, Result
+from nbmem.records import Cells, Cleanup, Crash, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
 from nbmem.render import cleanups, common, fits, html, reports, runs, shortages, text
 from nbmem.render.blocks import Block
 

@@ -7,7 +7,7 @@ from html import escape
 from itertools import accumulate
 
 from nbmem import wording
-from nbmem.records import Curve
+from nbmem.readings import Curve
 from nbmem.render.common import gpus_first
 from nbmem.render.panel import tag
 

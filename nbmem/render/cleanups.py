@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from nbmem import wording
-from nbmem.records import (
-    Cleanup,
-    Undo,
-)
+from nbmem.records import Cleanup, Undo
 from nbmem.render.blocks import Block, Line, Table
 from nbmem.render.common import (
     by_device,

@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from nbmem import wording
-from nbmem.records import (
-    Finding,
-    Holder,
-    Layer,
-    Worker,
-)
+from nbmem.readings import Worker
+from nbmem.records import Finding, Holder, Layer
 from nbmem.render.blocks import Block, Line, Share, Table, Verdict
 from nbmem.wording import device_name, size
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from nbmem import wording
 from nbmem.errors import NbmemError
-from nbmem.records import NO_NAME, Cell
+from nbmem.readings import NO_NAME, Cell
 from nbmem.render.common import gpus_first
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart.

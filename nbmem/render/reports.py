@@ -5,13 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nbmem import wording
-from nbmem.records import (
-    Device,
-    Explanation,
-    Finding,
-    Holder,
-    Report,
-)
+from nbmem.records import Device, Explanation, Finding, Holder, Report
 from nbmem.render.blocks import Block, DeviceBar, Line, Part, Share, Table
 from nbmem.render.common import (
     MOST_ROWS,

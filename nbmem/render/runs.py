@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from nbmem import wording
-from nbmem.records import (
-    Cell,
-    Cells,
-    Tracked,
-)
+from nbmem.readings import Cell
+from nbmem.records import Cells, Tracked
 from nbmem.render.blocks import Block, Fold, Line, Share, Table
 from nbmem.render.common import (
     finding_blocks,

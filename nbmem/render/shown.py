@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from nbmem.errors import NbmemError
-from nbmem.records import Finding, OutOfMemory, Report, Result, Tracked
+from nbmem.readings import Result
+from nbmem.records import Finding, OutOfMemory, Report, Tracked
 
 _by_number: dict[int, Finding] = {}
 

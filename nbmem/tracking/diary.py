@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import types
 from collections import Counter
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from nbmem.adapters import scan
+from nbmem import lazy
 from nbmem.adapters.scope import Scope
 from nbmem.heap import inert
 from nbmem.heap.walk import Walk
 from nbmem.history import History, Value
 from nbmem.meters import cuda, host, malloc
 from nbmem.tracking import usage
+from nbmem.tracking.bindings import Bindings
 from nbmem.tracking.holdings import Holdings
 from nbmem.tracking.mentions import Mentions
 from nbmem.tracking.surplus import SurplusMeter
 from nbmem.tracking.touched import Touched
-from nbmem.wording import MIB
+from nbmem.wording import KIB, MIB
 
-_BUDGET = 40_000  # references for each walk
+if TYPE_CHECKING:
+    from nbmem.adapters import scan
+else:
+    scan = lazy.Module("nbmem.adapters.scan")
+
+_BUDGET = 30_000  # references for each walk
 _BUDGET_PER_SECOND = 4_000  # more after a long cell, about 2% of its time
 _WORTH_A_CENSUS = 4 * MIB
-_NO_BUFFERS = (int, float, str, bytes, bool, types.NoneType, types.ModuleType, types.BuiltinFunctionType)
+_NOISE = 128 * KIB
+_MANY_BUFFERS = 150
+_ATOMS = (int, float, str, bytes, bool, types.NoneType)
+_NO_BUFFERS = (*_ATOMS, types.ModuleType, types.BuiltinFunctionType)
 
 
 def _memory_in_use() -> int:
@@ -34,7 +46,11 @@ class Diary:
         self.history = history
         self.holdings = Holdings(history.births)
         self._surplus = SurplusMeter(0)
-        self._identities: dict[str, int] = {}
+        self._bindings = Bindings()
+        self._large: dict[
+            str, inert.CodeNames
+        ] = {}  # names that are slow to walk, and what their code mentions
+        self._stamped = 0  # bytes in known buffers, after the last walk
         self._unfinished: dict[str, int | None] = {}  # names too large to walk, and since which cell
         self._in_use = _memory_in_use()
 
@@ -43,28 +59,58 @@ class Diary:
     ) -> Counter[tuple[str, str]]:
         """Returns the bytes of the new buffers, by (name, device)."""
         namespace, known = scope.namespace, self.history.names.keys()
-        before, self._identities = self._identities, {name: id(namespace.get(name)) for name in scope.names()}
-        changed = {name for name, identity in self._identities.items() if before.get(name) != identity}
-        gone = (known - self._identities.keys()) | (known & changed)
+        changed = self._bindings.update(scope, mentions.first_write)
+        names = self._bindings.ids.keys()
+        gone = (known - names) | (known & changed)
+        mentioned = names & {*changed, *mentions.first_write, *mentions.first_read}
+        mentioned = {name for name in mentioned if not scope.is_ipythons(name)}
+        values = [*map(namespace.get, mentioned), *(entry.slot.read() for entry in scope.last_outcome())]
+        if not gone and not mentions.words and all(inert.is_exactly(each, _ATOMS) for each in values):
+            return Counter()  # it cannot even have called a library
         in_use, self._in_use = self._in_use, _memory_in_use()
         growth = self._in_use - in_use
-        mentioned = self._identities.keys() & {*changed, *mentions.first_write, *mentions.first_read}
-        values = [*map(namespace.get, mentioned), *(entry.slot.read() for entry in scope.last_outcome())]
         if not gone and growth < _WORTH_A_CENSUS and all(inert.is_exactly(v, _NO_BUFFERS) for v in values):
             return Counter()
 
+        has_lost_a_model = any(name in self._large or self.history.names[name].value.role for name in gone)
+        large = {} if has_lost_a_model else {name: self._large[name] for name in self._large.keys() - changed}
         with scan.holding_still():
             budget = _BUDGET + _BUDGET_PER_SECOND * seconds
-            touched = Touched(scope, mentions, changed, budget)
+            touched = Touched(
+                scope, names, mentions, changed, budget, large, functools.partial(self._are_unchanged, growth)
+            )
             self._forget_replaced_arrays(touched, cell)
             new = self._date_touched(touched, cell)
             old = usage.record(self.history, touched, gone, cell)
             self._forget_lost_arrays(scope, touched.walk, old.values())
             self.holdings.update(touched, gone)
+            self._note_large(touched, gone)
             unexplained = growth - sum(touched.walk.extents[node].nbytes for node in new)
             if unexplained >= _WORTH_A_CENSUS and not self._unfinished:
                 self._date_strays(touched.walk, budget, cell)
+            self._stamped = self._stamped_bytes()
             return touched.gains(new)
+
+    def _stamped_bytes(self) -> int:
+        return sum(map(operator.itemgetter(1), list(self.history.births.stamps.values())))
+
+    def _are_unchanged(self, growth: int, walk: Walk, names: set[str]) -> bool:
+        """Whether these have lost no buffer, and `walk`, which left them out, has found all the new memory."""
+        stamps = self.history.births.stamps
+        found = sum(
+            extent.nbytes for node, extent in walk.extents.items() if id(walk.objects[node]) not in stamps
+        )
+        if growth + self._stamped - self._stamped_bytes() - found >= _NOISE:
+            return False
+        return all(map(self.holdings.has_all_it_had, names))
+
+    def _note_large(self, touched: Touched, gone: set[str]) -> None:
+        for name in {*gone, *touched.extents_of}:
+            self._large.pop(name, None)
+        for name, nodes in touched.extents_of.items():
+            is_large = name in touched.unfinished or len(nodes) >= _MANY_BUFFERS
+            if is_large and not self.history.names[name].value.unwatched:  # an array's death goes unseen
+                self._large[name] = touched.called
 
     def note_surplus(self, cell: int | None) -> None:
         if surplus := self._surplus.after_cell(cell, self.holdings.in_ram):
@@ -82,7 +128,7 @@ class Diary:
             birth = births.stamp(walk.objects[node], extent.address, extent.nbytes, extent.watchable, span)
             if known is None or birth is not known.birth:
                 new.add(node)
-        still = (self._unfinished.keys() - resumed) & self._identities.keys() | touched.unfinished
+        still = (self._unfinished.keys() - resumed) & self._bindings.ids.keys() | touched.unfinished
         self._unfinished = {name: self._unfinished.get(name, cell) for name in still}
         return new
 

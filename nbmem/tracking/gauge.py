@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from nbmem.meters import cuda, host
 from nbmem.meters.cuda_trace import Trace
-from nbmem.records import ByName, Cell, Curve
+from nbmem.readings import ByName, Cell, Curve
 
 INTERVAL = 0.02  # seconds
 _MOST_POINTS = 120
@@ -40,7 +40,7 @@ class Gauge:
         self._in_workers = 0
         self.on_sample: Callable[[Gauge], None] | None = None  # runs on the sampler's thread
         self._trace = Trace() if exact else None
-        self._stopped = threading.Event()
+        self._stopped, self._sampling = threading.Event(), threading.Lock()
         self._sampler = threading.Thread(target=self._sample, name="nbmem sampler", daemon=True)
         self._started = time.perf_counter()
         with contextlib.suppress(RuntimeError):  # no thread to be had: the peak reads "at least"
@@ -58,10 +58,13 @@ class Gauge:
 
     def _sample(self) -> None:
         while not self._stopped.wait(self.interval):
-            with contextlib.suppress(Exception):  # torch may be halfway through starting CUDA
-                self._note(levels())
-            if self.on_sample:
-                self.on_sample(self)
+            with self._sampling:
+                if self._stopped.is_set():
+                    return
+                with contextlib.suppress(Exception):  # torch may be halfway through starting CUDA
+                    self._note(levels())
+                if self.on_sample:
+                    self.on_sample(self)
 
     def _note(self, now: dict[str, int]) -> None:
         """A long run gets fewer points a second. Each is the highest of the samples that it stands for."""
@@ -84,9 +87,8 @@ class Gauge:
     ) -> Cell:
         """`user_records`: the code turned on PyTorch's allocation history itself."""
         seconds = self.seconds
-        self._stopped.set()
-        if self._sampler.is_alive():
-            self._sampler.join()
+        with self._sampling:  # quicker than waiting for the thread to end
+            self._stopped.set()
         end = _read()
         self._points.append((self.seconds, {device: level for device, (level, _) in end.items()}))
         traced = self._trace.finish(user_records) if self._trace else {}

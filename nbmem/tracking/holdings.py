@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from nbmem.heap import buffers
+from nbmem import lazy
 from nbmem.history import Birth, Births
-from nbmem.records import NO_NAME
+from nbmem.readings import NO_NAME
 from nbmem.tracking.touched import Touched
+
+if TYPE_CHECKING:
+    from nbmem.heap import buffers
+else:
+    buffers = lazy.Module("nbmem.heap.buffers")
 
 _MOST_NAMES = 12
 
@@ -27,6 +32,7 @@ class Holdings:
         self._by_name: dict[str, dict[int, _Held]] = {}  # then by the id of the object that has the memory
         self._nameless: dict[int, _Held] = {}
         self.sizes: dict[tuple[str, str], int] = {}  # by (name, device). Replaced, never changed
+        self._thinned: set[str] = set()  # names that have lost a buffer since they were last walked
         self.in_ram = 0
 
     def update(self, touched: Touched, gone: Collection[str]) -> None:
@@ -39,12 +45,16 @@ class Holdings:
         for name in {*gone, *touched.extents_of}:
             before = self._by_name.pop(name, {})
             self._nameless |= before
+            self._thinned.discard(name)
             now = {id(walk.objects[node]): found[node] for node in touched.extents_of.get(name, ())}
             if name in touched.unfinished and name not in gone:
                 now = before | now  # too large to walk, so take it to hold what it did
             if now:
                 self._by_name[name] = now
         self._add_up()
+
+    def has_all_it_had(self, name: str) -> bool:
+        return name not in self._thinned and self._by_name.get(name, {}).keys() <= self._births.stamps.keys()
 
     def _add_up(self) -> None:
         """What several names share goes to the one that reaches the fewest buffers."""
@@ -65,6 +75,7 @@ class Holdings:
         for key, (birth, device, address, nbytes) in list(held.items()):
             if (stamp := stamps.get(key)) is None or stamp.birth is not birth:
                 del held[key]  # it has been freed
+                self._thinned.add(name)
             elif address not in counted:  # by address, since a tensor can borrow an array's memory
                 counted.add(address)
                 sizes[name, device] += nbytes

@@ -22,6 +22,10 @@ def record(history: History, touched: Touched, gone: Collection[str], cell: int 
         del history.names[name]
     for name in touched.extents_of:
         _record_use(history, touched, name, cell)
+    for usage in map(history.names.__getitem__, touched.only_used & history.names.keys()):
+        usage.uses_since_growth += usage.used_in != cell
+        usage.used, usage.used_in = history.tick, cell
+        usage.loaded_from |= "load_state_dict" in touched.mentions.words
     for name, value in sorted(old.items()):
         if value.serials and not _is_still(value, touched.namespace.get(name)):
             is_deleted = touched.namespace.get(name) is None

@@ -5,7 +5,19 @@ import nbmem
 
 # A layer may import only those before it. docs/architecture.md describes each.
 LAYERS = [
-    *("errors", "wording", "settings", "records", "history", "meters", "heap", "adapters", "holders"),
+    *(
+        "lazy",
+        "errors",
+        "wording",
+        "settings",
+        "readings",
+        "records",
+        "history",
+        "meters",
+        "heap",
+        "adapters",
+        "holders",
+    ),
     *(
         "devices",
         "actions",
@@ -18,6 +30,7 @@ LAYERS = [
         "fitting",
         "render",
         "session",
+        "operations",
         "api",
     ),
     "ipython",
@@ -38,7 +51,9 @@ def test_imports_point_one_way():
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         allowed = LAYERS[: LAYERS.index(layer) + 1]
         if layer == "render":
-            allowed = ["errors", "wording", "records", "render"]
+            allowed = ["errors", "wording", "readings", "records", "render"]
+        if layer == "session":
+            allowed.append("operations")  # on first use
         for module in imported(path):
             assert module[0] != "nbmem" or module[1] in allowed, f"{path} imports {module}"
             heavy = ("torch", "numpy", "pandas", *([] if path.name == "plot.py" else ["matplotlib"]))

@@ -9,7 +9,8 @@ from html.parser import HTMLParser
 import pytest
 
 from nbmem import NbmemError, wording
-from nbmem.records import Action, ByName, Cell, Cells, Device, Finding, Holder, Report
+from nbmem.readings import ByName, Cell
+from nbmem.records import Action, Cells, Device, Finding, Holder, Report
 from support.kernel import MIB
 
 REPORT = Report(

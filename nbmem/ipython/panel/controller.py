@@ -21,7 +21,8 @@ from nbmem.ipython.panel.jobs import Clean, Job, TakeBack, Why
 from nbmem.ipython.panel.parts import Parts
 from nbmem.ipython.panel.view import View
 from nbmem.ipython.watcher import Watcher
-from nbmem.records import ByName, Report
+from nbmem.readings import ByName
+from nbmem.records import Report
 from nbmem.render import chart
 from nbmem.render import panel as markup
 from nbmem.session import Session
@@ -117,7 +118,7 @@ class Panel(Watcher):
             self._loop.call_later(_QUIET, self._refresh_when_idle, turn, yields + 1)
 
     def _refresh(self) -> None:
-        report, self._frees = self._session.report_and_forecast()
+        report, self._frees = self._session.ask.report_and_forecast()
         # The panel shows no numbers, so those on the user's screen keep their meaning.
         self._report = replace(report, findings=tuple(replace(each, number=0) for each in report.findings))
         self._show()
@@ -164,7 +165,7 @@ class Panel(Watcher):
         """Returns what to say. Each job looks afresh, and leaves alone what has changed since the click."""
         session = self._session
         if isinstance(job, Why):
-            self._view.holders.answer(job.holder, markup.explanation(session.why_holder(job.holder.name)))
+            self._view.holders.answer(job.holder, markup.explanation(session.ask.why_holder(job.holder.name)))
             return ""
         if isinstance(job, TakeBack) and job.top != session.store.top:
             raise NbmemError(
@@ -173,10 +174,10 @@ class Panel(Watcher):
         printing, session.store.show_progress = session.store.show_progress, self._show_progress
         try:
             if isinstance(job, TakeBack):
-                return markup.undo(session.undo())
+                return markup.undo(session.ask.undo())
             if not job.targets:  # which `cleanup` would read as "whatever is safe", seen or not
                 return ""
-            return markup.cleanup(session.cleanup(job.targets, stale=False, dry_run=False, undo=job.undo))
+            return markup.cleanup(session.ask.cleanup(job.targets, stale=False, dry_run=False, undo=job.undo))
         finally:
             session.store.show_progress = printing
             self._hooks.note_changes_between_cells()

@@ -1,0 +1,104 @@
+"""Budgets, interrupts, and the short cuts that large heaps take."""
+
+import pytest
+
+from support import needs_linux
+from support.kernel import MIB
+from support.limits import LimitedKernel
+
+HOLDERS = "{h.name: [h.retained, h.reachable] for h in %s.holders if h.name in ('rows', 'other')}"
+
+
+@pytest.fixture
+def budget(notebook):
+    yield lambda setting: notebook.run(f"%config Nbmem.{setting}")
+    notebook.run("%config Nbmem.walk_seconds = 60\n%config Nbmem.walk_memory = '1GiB'")
+
+
+@pytest.mark.parametrize("setting", ["walk_seconds = 0", "walk_memory = '1MiB'"])
+def test_past_its_budget_a_walk_is_partial_and_frees_nothing(notebook, budget, setting):
+    notebook.cells("rows = [torch.ones(4)[1:] for _ in range(5000)]; data = mib(4)", "mib(4)")
+    budget(setting)
+    report = notebook.report()
+    assert report["partial"]
+    assert all(each["at_least"] for each in report["holders"])
+    assert [each for each in report["findings"] if each["verdict"] != "cache"] == []
+    assert "partial" in notebook.run("%memreport").text
+    for command in ("%memclean", "%memclean data", "%memclean data --no-undo"):
+        assert "walk was partial" in notebook.run(command, raises=True).error
+    assert notebook.value("['data' in globals(), len(Out)]") == [True, 1]
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        "other = None",
+        "other = rows[1500]",
+        "other = rows[1500][0]",
+        "other = rows[1500][0][1:]",
+        "other = rows[1500][0].detach()",
+        "other = rows[1500][0].numpy()",
+        "other = rows[1500][0].untyped_storage()",
+        "other = rows[1500][1]['a'][1:]",
+        "other = mib(1); rows[1500][0].note = other",
+        "other = torch.ones(64); rows[1500][0].grad = other",
+        "other = None; rows[1500] = rows[1501]",
+        "other = None; rows[1500] = (rows[1501][0].detach(), 1)",
+    ],
+)
+def test_a_crowd_weighs_what_its_members_do(notebook, twist):
+    notebook.run(f"rows = [(torch.ones(64), {{'a': np.ones(32), 'n': n}}) for n in range(3000)]; {twist}")
+    notebook.run("from nbmem.session import session; from nbmem.survey import Survey")
+    assert notebook.value(HOLDERS % "nbmem.report()") == notebook.value(
+        HOLDERS % "session.ask.look(Survey.report)"
+    )
+    assert notebook.value("session.ask.look(lambda s: len(s.heap.buffers), with_crowds=True)") < 3000
+
+
+@pytest.mark.parametrize("needle", ["mib(8)", "np.ones(2**20)"])
+def test_a_buffer_among_a_great_many_plain_lists_is_found_and_undone(notebook, needle):
+    notebook.run(f"rows = [[n] for n in range(200_000)]; rows[77_777].append({needle})")
+    assert notebook.value(HOLDERS % "nbmem.report()") == {"rows": [8 * MIB, 8 * MIB]}
+    assert "Freed 8.0 MiB" in notebook.run("%memclean rows").text
+    notebook.run("%memundo")
+    assert notebook.value("[len(rows), rows[77_777][1].nbytes]") == [200_000, 8 * MIB]
+
+
+def test_a_large_model_is_walked_again_when_it_may_have_changed(notebook):
+    notebook.run("model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(100)]); model.table = mib(8)")
+    read = notebook.run("out = model(torch.ones(64)).detach(); new = mib(1)").count
+    assert notebook.value("[h._used_in for h in nbmem.report().holders if h.name == 'model']") == [read]
+    replaced = notebook.run("model.table = mib(8)").count
+    notebook.run("pass")
+    assert notebook.value("[h.cell for h in nbmem.report().holders if h.name == 'model']") == [replaced]
+
+
+@pytest.mark.parametrize("command", ["%memreport", "%memclean rows"])
+@pytest.mark.parametrize("checkpoint", [1, 8, 60])
+def test_ctrl_c_during_a_walk_leaves_everything_as_it_was(notebook, command, checkpoint):
+    notebook.run(f"""
+        import itertools, os, signal
+        from nbmem.heap import patience
+        rows = [torch.ones(4)[1:] for _ in range(2000)]; watch = weakref.ref(rows[0].untyped_storage())
+        def interrupt(calls=itertools.count()):
+            if next(calls) == {checkpoint}: signal.raise_signal(signal.SIGINT)
+    """)
+    outcome = notebook.run(f"with patience.unless(interrupt):\n    {command}", raises=True)
+    assert outcome.error.startswith("KeyboardInterrupt")
+    assert notebook.value("[gc.isenabled(), len(rows), torch._C._is_torch_function_enabled()]") == [
+        True,
+        2000,
+        True,
+    ]
+    assert notebook.run("del rows; print(watch() is None)").stdout == "True\n"
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    "heap", ["[[0.5] * 500 for _ in range(100_000)]", "[np.ones(4)[1:] for _ in range(400_000)]"]
+)
+def test_a_report_works_when_memory_is_nearly_full(heap):
+    with LimitedKernel() as kernel:
+        kernel.cells("%load_ext nbmem", f"import numpy as np; data = np.ones(2**20); rows = {heap}")
+        kernel.limit(40)
+        assert "data" in kernel.run("%memreport").text
