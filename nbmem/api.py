@@ -132,7 +132,9 @@ def track(*, show: bool = True, modules: bool = False) -> Iterator[Tracking]:
         validate()
     assert not [finding for finding in tracked.findings if finding.verdict == "leak"]
     """
-    tracking, baseline = Tracking(), session.ask.start_tracking(modules)
+    tracking, baseline = Tracking(), None
+    with session.guarded("track this cell"):
+        baseline = session.ask.start_tracking(modules)
     try:
         yield tracking
     except BaseException as error:
@@ -140,9 +142,11 @@ def track(*, show: bool = True, modules: bool = False) -> Iterator[Tracking]:
         raise
     finally:
         try:
-            run = baseline.gauge.stop(session.cell, failed="error" in session.in_flight)
-            tracking._result = session.ask.finish_tracking(baseline, run)
+            with session.guarded("track this cell"):
+                if baseline:
+                    run = baseline.gauge.stop(session.cell, failed="error" in session.in_flight)
+                    tracking._result = session.ask.finish_tracking(baseline, run)
         finally:
             session.in_flight.clear()
-        if show:
+        if show and tracking._result:
             render.show(tracking._result)

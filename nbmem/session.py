@@ -31,6 +31,8 @@ class Session:
         self.looks = self.cleanups = 0
         self.pressure, self.workers = Pressure(), Workers()
         self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        # While the extension is loaded, this turns a fault of nbmem's into one warning.
+        self.guarded: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self.in_flight: dict[str, Any] = {}
 
     @cached_property

@@ -15,8 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 COLAB = (
-    "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1 jupyter_client==7.4.9 psutil==5.9.5 "
-    "matplotlib==3.10.0 numpy==2.1.3 torch==2.11.0"
+    "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1 jupyter_client==7.4.9 "
+    "psutil==5.9.5 matplotlib==3.10.0 numpy==2.1.3 torch==2.11.0"
 )
 # name: (Python, what is there before nbmem is installed)
 SETS = {

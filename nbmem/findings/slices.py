@@ -12,6 +12,7 @@ from nbmem.adapters import arrays, tensors
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
 from nbmem.heap import inert
+from nbmem.heap.terms import Crowd
 from nbmem.heap.walk import reach
 
 
@@ -23,6 +24,7 @@ def slices(evidence: Evidence) -> Iterator[Diagnosis]:
         if (
             node in evidence.claimed
             or node not in visible
+            or type(heap.objects[node]) is Crowd
             or not buffer.nbytes
             or _shown_whole(evidence, node)
         ):

@@ -65,7 +65,7 @@ class CellHooks:
 
     def install(self) -> None:
         shell = self._shell
-        with self._guarded("load"):
+        with self.guarded("load"):
             self._diary.update(self._session.scope(), Mentions(), None)  # what exists already has no date
             self._diary.note_surplus(None)
             loading = shell.displayhook.exec_result  # the rest of the cell that loads nbmem counts too
@@ -74,47 +74,54 @@ class CellHooks:
         shell.events.register("pre_run_cell", self.before_cell)
         shell.events.register("post_run_cell", self.after_cell)
         shell.ast_transformers.append(self)
-        shell.input_transformers_cleanup.append(comment_out_memtrack)
-        self._session.before_look = self._catch_up
+        shell.input_transformers_cleanup.append(self.transform)
+        self._session.before_look, self._session.guarded = self._catch_up, self.guarded
 
     def uninstall(self) -> None:
         shell = self._shell
         with contextlib.suppress(ValueError):  # installing may have been interrupted
             shell.events.unregister("pre_run_cell", self.before_cell)
             shell.events.unregister("post_run_cell", self.after_cell)
-            shell.input_transformers_cleanup.remove(comment_out_memtrack)
+            shell.input_transformers_cleanup.remove(self.transform)
             shell.ast_transformers.remove(self)
         if self._run:
             self._run.abandon()
         self._run, self._session.cell, self._session.before_look = None, None, lambda: None
+        self._session.guarded = contextlib.nullcontext
         self._tell(lambda watcher: watcher.close())
         self.watchers.clear()
 
     def add_watcher(self, make: Callable[[], Watcher]) -> None:
-        with self._guarded("load"):
+        with self.guarded("load"):
             self.watchers.append(make())
 
     def _tell(self, news: Callable[[Watcher], None]) -> None:
         for watcher in list(self.watchers):
-            with self._guarded(watcher.job):
+            with self.guarded(watcher.job):
                 news(watcher)
 
     @contextlib.contextmanager
-    def _guarded(self, step: str) -> Iterator[None]:
+    def guarded(self, step: str) -> Iterator[None]:
         try:
             with holding_nothing():
                 yield
         except Exception as error:
-            if step not in self._warned:
-                self._warned.add(step)
-                print(
-                    f"nbmem could not {step} ({type(error).__name__}: {error}). Your code is not affected.",
-                    file=sys.stderr,
-                )
+            fault = f"{type(error).__name__}: {error}"
+            if self._warned.isdisjoint((step, fault)):
+                print(f"nbmem could not {step} ({fault}). Your code is not affected.", file=sys.stderr)
+            self._warned.update((step, fault))
+
+    def transform(self, lines: list[str]) -> list[str]:
+        with self.guarded("read this cell"):
+            return comment_out_memtrack(lines)
+        return lines
+
+    # Keeps it out of IPython's completeness check, so that a terminal still waits for the rest of the cell.
+    transform.has_side_effects = True  # type: ignore[attr-defined]
 
     def visit(self, tree: ast.AST) -> ast.AST:
         """IPython hands this every piece of code that it is about to run, that of `%%time` included."""
-        with self._guarded("read this cell"):
+        with self.guarded("read this cell"):
             if self._run:
                 self._run.mentions.note(tree)
         return tree
@@ -124,7 +131,7 @@ class CellHooks:
             return  # a magic such as %%capture is running its body
         if not self.is_running:
             self._tell(lambda watcher: watcher.before_cell())
-        with self._guarded("start tracking"):
+        with self.guarded("start tracking"):
             self.is_running, self._info = True, info
             if self._run:
                 self._run.abandon()
@@ -136,15 +143,16 @@ class CellHooks:
         self._run, session.cell = None, number if info.store_history else None
         self._last_cell = session.cell or self._last_cell
         if options := options_of(info.raw_cell):
-            with self._guarded("track this cell"):
+            with self.guarded("track this cell"):
                 baseline = session.ask.start_tracking(**options)
         self._run = _Run(info, session.looks, baseline.gauge if baseline else Gauge(), baseline)
         self._tell(lambda watcher: watcher.cell_started(session.cell, first_line(info.raw_cell)))
+        self._run.gauge.guarded = lambda: self.guarded("sample memory")
         self._run.gauge.on_sample = lambda gauge: self._tell(lambda watcher: watcher.sampled(gauge))
 
     def note_changes_between_cells(self) -> None:
         """Take in what a button has just removed or brought back, so that the next cell is not blamed."""
-        with self._guarded("date new buffers"):
+        with self.guarded("date new buffers"):
             departures = self._session.history.departures
             earlier = list(departures)
             self._diary.update(self._session.scope(), Mentions(), self._last_cell)
@@ -154,7 +162,7 @@ class CellHooks:
 
     def _catch_up(self) -> None:
         """Before a look in the middle of a cell, take in what the cell has done so far."""
-        with self._guarded("date new buffers"):
+        with self.guarded("date new buffers"):
             if self._run:
                 self._run.gains += self._diary.update(
                     self._session.scope(), self._run.mentions, self._session.cell
@@ -169,7 +177,7 @@ class CellHooks:
         run, self._run = self._run, None
         self._tell(lambda watcher: watcher.code_ended())
         try:
-            with self._guarded("record this cell"):
+            with self.guarded("record this cell"):
                 if run:
                     self._close(run, result)
         finally:

@@ -22,10 +22,6 @@ def comment_out_memtrack(lines: list[str]) -> list[str]:
     return ["# %%memtrack\n", *(line.removeprefix(indent) for line in lines[1:])]
 
 
-# Keeps it out of IPython's completeness check, so that a terminal still waits for the rest of the cell.
-comment_out_memtrack.has_side_effects = True  # type: ignore[attr-defined]
-
-
 def options_of(source: str) -> dict[str, bool] | None:
     """None if the cell does not ask for tracking."""
     lines = (line for line in source.splitlines() if line.strip())

@@ -95,7 +95,7 @@ class Diary:
         return sum(map(operator.itemgetter(1), list(self.history.births.stamps.values())))
 
     def _are_unchanged(self, growth: int, walk: Walk, names: set[str]) -> bool:
-        """Whether these have lost no buffer, and `walk`, which left them out, has found all the new memory."""
+        """Whether these have lost no buffer, and `walk` has found all the new memory without them."""
         stamps = self.history.births.stamps
         found = sum(
             extent.nbytes for node, extent in walk.extents.items() if id(walk.objects[node]) not in stamps

@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from nbmem.meters import cuda, host
 from nbmem.meters.cuda_trace import Trace
@@ -38,6 +39,7 @@ class Gauge:
         self._points = [(0.0, {device: level for device, (level, _) in self._start.items()})]
         self._spacing = self.interval = INTERVAL
         self._in_workers = 0
+        self.guarded: Callable[[], Any] = lambda: contextlib.suppress(Exception)
         self.on_sample: Callable[[Gauge], None] | None = None  # runs on the sampler's thread
         self._trace = Trace() if exact else None
         self._stopped, self._sampling = threading.Event(), threading.Lock()
@@ -61,7 +63,8 @@ class Gauge:
             with self._sampling:
                 if self._stopped.is_set():
                     return
-                with contextlib.suppress(Exception):  # torch may be halfway through starting CUDA
+                # torch may be halfway through starting CUDA.
+                with self.guarded(), contextlib.suppress(RuntimeError, LookupError, AttributeError):
                     self._note(levels())
                 if self.on_sample:
                     self.on_sample(self)
