@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbmem.api import cells, cleanup, fit, read_snapshot, report, track, undo, why
-    from nbmem.errors import MemoryGuardError, NbmemError
+    from nbmem.api import cells, cleanup, fit, mark, read_snapshot, report, track, undo, why
+    from nbmem.errors import MemoryBudgetError, MemoryGuardError, NbmemError
     from nbmem.records import Finding, Report
 
 __version__ = "0.1.0"
 __all__ = [
     "Finding",
+    "MemoryBudgetError",
     "MemoryGuardError",
     "NbmemError",
     "Report",
     "cells",
     "cleanup",
     "fit",
+    "mark",
     "read_snapshot",
     "report",
     "track",

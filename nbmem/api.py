@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbmem import render, survey
+from nbmem import survey
+from nbmem.errors import MemoryBudgetError as MemoryBudgetError
 from nbmem.errors import MemoryGuardError as MemoryGuardError
 from nbmem.errors import NbmemError
+from nbmem.hunt.lines import code_of
+from nbmem.hunt.marks import Mark, as_names
+from nbmem.hunt.run import Options, Run, calling_frame
 from nbmem.records import Cells, Cleanup, Explanation, Finding, Fit, Holder, Layer, Report, Tracked, Undo
 from nbmem.render import shown
 from nbmem.session import session
+from nbmem.wording import parse_budget
 
 
 def report() -> Report:
@@ -93,8 +99,12 @@ def fit(step: Callable[[int], object]) -> Fit:
 class Tracking:
     """What `track()` gives. When the block has ended, it stands for its `result`."""
 
-    def __init__(self) -> None:
-        self._result: Tracked | None = None
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def _result(self) -> Tracked | None:
+        return self._run.result
 
     @property
     def result(self) -> Tracked:
@@ -125,28 +135,37 @@ class Tracking:
 
 
 @contextlib.contextmanager
-def track(*, show: bool = True, modules: bool = False) -> Iterator[Tracking]:
-    """`%%memtrack` for scripts and tests. The report comes even if the block raises.
+def track(
+    *,
+    show: bool = True,
+    modules: bool = False,
+    lines: bool = False,
+    functions: Iterable[Callable[..., object]] = (),
+    scope: bool = False,
+    keep: str | Iterable[str] = (),
+    max_kept: int | str | None = None,
+    max_peak: int | str | None = None,
+) -> Iterator[Tracking]:
+    """`%%memtrack` for scripts and tests, with the same options. The report comes even if the block raises.
 
-    with nbmem.track(show=False) as tracked:
+    with nbmem.track(show=False, max_kept="1MiB") as tracked:
         validate()
-    assert not [finding for finding in tracked.findings if finding.verdict == "leak"]
     """
-    tracking, baseline = Tracking(), None
-    with session.guarded("track this cell"):
-        baseline = session.ask.start_tracking(modules)
+    frame, codes = calling_frame(), list(map(code_of, functions))
+    if scope and frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        raise NbmemError("scope=True removes global variables. A function's own go when it returns.")
+    if keep and not scope:
+        raise NbmemError("keep only applies to scope=True. Add that.")
+    kept, peak = (None if each is None else parse_budget(each) for each in (max_kept, max_peak))
+    options = Options(show, modules, lines or bool(codes), codes, [], scope, as_names(keep), kept, peak)
+    run = Run(session, options)
     try:
-        yield tracking
-    except BaseException as error:
-        session.in_flight["error"] = error
-        raise
+        with run.tracking(), run.once(frame if lines else None):
+            yield Tracking(run)
     finally:
-        try:
-            with session.guarded("track this cell"):
-                if baseline:
-                    run = baseline.gauge.stop(session.cell, failed="error" in session.in_flight)
-                    tracking._result = session.ask.finish_tracking(baseline, run)
-        finally:
-            session.in_flight.clear()
-        if show and tracking._result:
-            render.show(tracking._result)
+        del frame
+
+
+def mark() -> Mark:
+    """Note this moment. `.since()` shows what is newer and still lives, and `.rollback()` removes that."""
+    return Mark(session)

@@ -20,6 +20,10 @@ class MemoryGuardError(MemoryError):
     """Raised in a cell that was about to get the kernel killed. The message names what was growing."""
 
 
+class MemoryBudgetError(AssertionError):
+    """Tracked code kept or peaked at more than it was allowed. The message has the report."""
+
+
 def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
     """A 'Did you mean' sentence if one of `choices` is close to `word`."""
     import difflib

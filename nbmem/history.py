@@ -122,6 +122,7 @@ class History:
     names: dict[str, Usage] = field(default_factory=dict)
     departures: deque[Departure] = field(default_factory=lambda: deque(maxlen=200))
     surpluses: deque[Surplus] = field(default_factory=lambda: deque(maxlen=200))
+    imported: set[str] = field(default_factory=set)  # names that an `import` has bound
     tick: int = 0  # finished cells, not counting those that only asked nbmem something
     array_free_level: int | None = None  # unexplained RAM at which a search for arrays last found none
 

@@ -201,7 +201,14 @@ class Operations:
                 notes += (
                     "No module was called, so there are no layers to show. Call the model in this cell.",
                 )
-            return Tracked(run, tuple(survivors), tuple(new), layers, notes)
+            return Tracked(
+                run,
+                tuple(survivors),
+                tuple(new),
+                layers,
+                notes,
+                _is_partial=survey.evidence.snapshot.is_partial,
+            )
 
         return self.look(compare)
 

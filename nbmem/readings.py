@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -58,6 +59,10 @@ class Result(Record):
     def __str__(self) -> str:
         importlib.import_module("nbmem.render.shown").remember(self)
         return repr(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as `.json`, or as one self-contained `.html` file."""
+        importlib.import_module("nbmem.render.files").save(self, path)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

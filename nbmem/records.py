@@ -146,6 +146,28 @@ class Cells(Result, tuple[Cell, ...]):
         return {"cells": [cell.to_dict() for cell in self]}
 
 
+@dataclass(frozen=True)
+class SourceLine(Record):
+    """`change` is summed over its `hits`, and `peak` is the highest of them. Both are by device."""
+
+    function: str  # empty for the tracked code itself
+    number: int
+    source: str
+    hits: int
+    change: ByName[int]
+    peak: ByName[int]
+
+
+@dataclass(frozen=True)
+class Repeats(Record):
+    """What each run `kept`. If it leaks, `growth` is by device and run, and `steady_after` is None."""
+
+    kept: tuple[ByName[int], ...]
+    growth: ByName[int]
+    into: tuple[str, ...]
+    steady_after: int | None
+
+
 @dataclass(frozen=True, repr=False)
 class Tracked(Result):
     """A tracked run. The sizes of `survivors` count only the buffers that the run made."""
@@ -155,6 +177,10 @@ class Tracked(Result):
     findings: tuple[Finding, ...]
     modules: tuple[Layer, ...] = ()
     notes: tuple[str, ...] = ()
+    lines: tuple[SourceLine, ...] = ()
+    repeats: Repeats | None = None
+    removed: Cleanup | None = None  # by a scope
+    _is_partial: bool = field(default=False, metadata=DISPLAY_ONLY)
 
 
 @dataclass(frozen=True, repr=False)

@@ -53,6 +53,14 @@ def parse_limit(text: str, whole: int) -> int:
     return nbytes
 
 
+def parse_budget(value: float | str) -> int:
+    """A size that may be zero. A small number with no unit was probably not meant as bytes."""
+    text = str(value).strip()
+    if type(value) is str and text.replace(".", "").isdigit() and 0 < float(text) < 10_000:
+        raise NbmemError(f"{text} is ambiguous. Add a unit, as in {text}MiB or {text}B.")
+    return parse_size(f"{value:.0f}" if isinstance(value, float) else text)
+
+
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"

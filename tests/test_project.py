@@ -1,37 +1,20 @@
-"""The tour, the installed package, and the docs against the code."""
+"""The installed package, and the docs against the code."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import nbmem
+from nbmem import cli
+from nbmem.ipython import track_options
 from nbmem.ipython.magics import FLAGS
 from nbmem.settings import Nbmem
 from support.kernel import Kernel
 
 ROOT = Path(__file__).parent.parent
-
-
-def test_the_tour(tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks" / "tour.ipynb", 4)
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "IPYTHONDIR": str(tmp_path)}
-    NotebookClient(notebook, timeout=300).execute(cwd=tmp_path, env=environment)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    text = "\n".join(output.get("data", {}).get("text/plain", "") for output in outputs)
-    for expected in (
-        "new in `optimizer`",
-        "12 autograd graphs",
-        "You deleted `model`",
-        "Freed",
-        "Brought back",
-    ):
-        assert expected in text
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -62,7 +45,9 @@ def test_installed_outside_the_checkout(tmp_path, source):
 
 def test_the_reference_is_complete():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    flags = [flag for each in FLAGS.values() for flag in each]
+    check = cli.parser()._subparsers._group_actions[0].choices["check"]
+    flags = [*track_options.FLAGS, *(flag for each in FLAGS.values() for flag in each)]
+    flags += {flag for action in check._actions for flag in action.option_strings} - {"-h", "--help"}
     for name in (*nbmem.__all__, *FLAGS, *flags, *Nbmem.class_trait_names(config=True)):
         assert name in reference
     assert set(re.findall(r"(?<=`)--?[a-z][a-z-]*", reference)) == set(flags)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import builtins
 import contextlib
-import inspect
 import os
 import re
 from collections.abc import Iterator
@@ -35,7 +33,7 @@ from nbmem.session import session
 if TYPE_CHECKING:
     from nbmem import api, render
     from nbmem.guard import messages
-    from nbmem.ipython import fit_cell
+    from nbmem.ipython import fit_cell, track_options
     from nbmem.records import Explanation
     from nbmem.render import shown
 else:
@@ -43,6 +41,7 @@ else:
     render = lazy.Module("nbmem.render")
     messages = lazy.Module("nbmem.guard.messages")
     fit_cell = lazy.Module("nbmem.ipython.fit_cell")
+    track_options = lazy.Module("nbmem.ipython.track_options")
     shown = lazy.Module("nbmem.render.shown")
 
 FLAGS = {
@@ -51,7 +50,7 @@ FLAGS = {
     "memplot": ("-o",),
     "mempanel": (),
     "memreport": (),
-    "memtrack": ("--modules",),
+    "memmark": ("--since", "--rollback", "--keep"),
     "memguard": ("--hard",),
     "memfit": (),
 }
@@ -91,6 +90,7 @@ class MemoryMagics(Magics):
         super().__init__(shell)
         self.hooks = hooks
         self._panel: Any = None
+        self._mark: Any = None
 
     @no_var_expand
     @needs_local_scope
@@ -104,22 +104,28 @@ class MemoryMagics(Magics):
             for x, y in batches:
                 losses.append(criterion(model(x), y))
 
-            %%memtrack --modules      also parameters, gradients and saved activations by module
-            model(x).sum().backward()
-
             %memtrack model = build_model()
 
             %memtrack on      a one-line summary under every cell that moves memory
             %memtrack off
+
+        Options::
+
+            --repeat N          run it N times, and tell warm-up from a leak
+            --lines             change and peak for each line
+            -f FUNCTION         for the lines of this function too
+            --modules           parameters, gradients and saved activations by module
+            --scope             afterwards remove the variables that it created, with undo
+            --keep NAME...      except these
+            --max-kept SIZE     fail if it keeps more
+            --max-peak SIZE     fail if it peaks higher
+            -o                  return the record
         """
-        statement = line.strip()
         if cell is not None:
-            flags, _ = _parse("memtrack", line)
-            return self._run_tracked(cell, local_ns, modules=bool(flags))
-        if statement.startswith("--modules "):
-            return self._run_tracked(statement.removeprefix("--modules").strip(), local_ns, modules=True)
+            return self._run_tracked(line, cell, local_ns, first_line=2)
+        options, statement = track_options.split(line)
         switch = statement.partition("#")[0].strip()
-        if switch in ("on", "off"):
+        if switch in ("on", "off") and not options:
             self.hooks.summarise_every_cell = switch == "on"
             return None
         is_unknown_word = switch.isidentifier() and switch not in {
@@ -134,28 +140,42 @@ class MemoryMagics(Magics):
                 "To track a cell, start it with %%memtrack.",
             )
             raise UsageError(f"%memtrack takes a statement, on or off. {hint}")
-        return self._run_tracked(statement, local_ns)
+        return self._run_tracked(options, statement, local_ns, first_line=1)
 
-    def _run_tracked(self, source: str, local_ns: dict[str, Any] | None, modules: bool = False) -> Any:
-        """For a statement, and for `run_cell_magic`. A typed `%%memtrack` cell goes through `hooks`."""
-        shell = self.shell
-        source = shell.transform_cell(source)
-        filename = shell.compile.cache(source, shell.execution_count)
-        tree = shell.transform_ast(shell.compile.ast_parse(source, filename=filename))
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        parts = [(tree, "exec"), *([(ast.Expression(last.value), "eval")] if last else [])]
-        codes = [
-            compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-            for part, mode in parts
-        ]
-        if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
-            raise UsageError("%memtrack cannot await. Start the cell with %%memtrack, or use %memtrack on.")
-        with api.track(modules=modules):
-            for code in codes:
-                value = session.in_flight["result"] = eval(
-                    code, shell.user_global_ns, local_ns or shell.user_ns
-                )
-        return None if source.rstrip().endswith(";") else value
+    def _run_tracked(
+        self, options: str, source: str, local_ns: dict[str, Any] | None, first_line: int
+    ) -> Any:
+        """For a statement, and for a cell with options. A plain `%%memtrack` cell goes through `hooks`."""
+        with _one_line_errors():
+            arguments = track_options.parse(options)
+            return track_options.run(
+                self.shell, arguments, source, local_ns or self.shell.user_ns, first_line
+            )
+
+    @line_magic
+    def memmark(self, line: str) -> None:
+        """Set a mark; later, see what was made since and still lives, or roll back to it.
+
+        ::
+
+            %memmark
+            %memmark --since
+            %memmark --rollback               remove the variables created since; %memundo brings them back
+            %memmark --rollback --keep best   all but these
+        """
+        flags, words = _parse("memmark", line, takes_targets=True)
+        if flags not in (set(), {"--since"}, {"--rollback"}, {"--rollback", "--keep"}) or bool(words) != (
+            "--keep" in flags
+        ):
+            raise UsageError("Write %memmark, %memmark --since, or %memmark --rollback [--keep NAME...].")
+        if not flags:
+            self._mark = api.mark()
+            print("Marked. `%memmark --since` shows what is newer, and `%memmark --rollback` removes it.")
+        elif self._mark is None:
+            raise UsageError("There is no mark yet. Set one with %memmark.")
+        else:
+            with _one_line_errors():
+                render.show(self._mark.since() if "--since" in flags else self._mark.rollback(words))
 
     @line_magic
     def memreport(self, line: str) -> None:
@@ -164,11 +184,17 @@ class MemoryMagics(Magics):
         ::
 
             %memreport
+            %memreport report.html     save it too, as one file to attach to a bug report; or as .json
 
         "Frees" is what dropping that holder alone would free. "Reaches" includes what it shares with others.
         """
-        _parse("memreport", line)
-        render.show(api.report())
+        path, report = " ".join(_parse("memreport", line, takes_targets=True)[1]), api.report()
+        if path:
+            with _one_line_errors():
+                report.save(path)
+        render.show(report)
+        if path:
+            print(f"Saved to {path}.")
 
     @no_var_expand
     @line_magic

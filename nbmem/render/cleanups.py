@@ -33,9 +33,8 @@ def cleanup_blocks(result: Cleanup) -> list[Block]:
         ]
         rows.append([row[0], row[1], row[3]] if result.dry_run else row)
     measured = ("Device", ">Predicted", ">Freed", ">Predicted return", ">Returned to the system")
-    found.append(
-        Table(("Device", ">Would free", ">Would return to the system") if result.dry_run else measured, rows)
-    )
+    columns = ("Device", ">Would free", ">Would return to the system") if result.dry_run else measured
+    found += [Table(columns, rows)] if rows else []
     if result.saved is not None:
         found.append(
             Line(f"`%memundo` brings back what was removed ({size(result.saved)} is saved on disk).", "quiet")

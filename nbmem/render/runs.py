@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nbmem import wording
 from nbmem.readings import Cell
-from nbmem.records import Cells, Tracked
+from nbmem.records import Tracked
+from nbmem.render import cleanups, hunts
 from nbmem.render.blocks import Block, Fold, Line, Share, Table
 from nbmem.render.common import (
     finding_blocks,
@@ -38,7 +41,15 @@ def cell_blocks(run: Cell) -> list[Block]:
 
 
 def tracked_blocks(tracked: Tracked) -> list[Block]:
-    return [*_outcome(tracked), *layer_blocks(tracked.modules), *map(Line, tracked.notes)]
+    removed = cleanups.cleanup_blocks(tracked.removed) if tracked.removed else []
+    return [
+        *hunts.repeat_blocks(tracked.repeats),
+        *_outcome(tracked),
+        *hunts.line_blocks(tracked.lines),
+        *layer_blocks(tracked.modules),
+        *(block for block in removed if isinstance(block, Line)),
+        *map(Line, tracked.notes),
+    ]
 
 
 def _outcome(tracked: Tracked) -> list[Block]:
@@ -70,10 +81,10 @@ def _outcome(tracked: Tracked) -> list[Block]:
     return [Fold(line, [*survivors, *findings]) if findings or any(row.description for row in rows) else line]
 
 
-def cells_blocks(cells: Cells) -> list[Block]:
+def cells_blocks(cells: Sequence[Cell], most: int = _MOST_CELLS) -> list[Block]:
     if not cells:
         return [Line("No cells have been recorded. Recording starts with `%load_ext nbmem`.", "quiet")]
-    shown = cells[-_MOST_CELLS:]
+    shown = list(cells)[-most:]
     devices = gpus_first({name: None for run in shown for name in run.change})
     rows = []
     for run in shown:

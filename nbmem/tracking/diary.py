@@ -59,13 +59,18 @@ class Diary:
     ) -> Counter[tuple[str, str]]:
         """Returns the bytes of the new buffers, by (name, device)."""
         namespace, known = scope.namespace, self.history.names.keys()
+        self.history.imported = (self.history.imported - mentions.first_write.keys()) | mentions.imported
         changed = self._bindings.update(scope, mentions.first_write)
         names = self._bindings.ids.keys()
         gone = (known - names) | (known & changed)
         mentioned = names & {*changed, *mentions.first_write, *mentions.first_read}
         mentioned = {name for name in mentioned if not scope.is_ipythons(name)}
         values = [*map(namespace.get, mentioned), *(entry.slot.read() for entry in scope.last_outcome())]
-        if not gone and not mentions.words and all(inert.is_exactly(each, _ATOMS) for each in values):
+        if (
+            not gone
+            and not (mentions.words or mentions.imported)
+            and all(inert.is_exactly(each, _ATOMS) for each in values)
+        ):
             return Counter()  # it cannot even have called a library
         in_use, self._in_use = self._in_use, _memory_in_use()
         growth = self._in_use - in_use

@@ -47,6 +47,7 @@ class Mentions:
         self.deleted: dict[str, int] = {}
         self.loop_variables: set[str] = set()
         self.words: set[str] = set()  # attributes and keyword arguments
+        self.imported: set[str] = set()
         self._positions = itertools.count()
 
     def read(self, name: str) -> None:
@@ -83,6 +84,8 @@ class Mentions:
                     self.deleted[node.id] = next(self._positions)
         elif isinstance(node, ast.Attribute):
             self.words.add(node.attr)
+        elif isinstance(node, ast.alias):
+            self.imported.add(node.asname or node.name)
         elif isinstance(node, ast.For):
             self.loop_variables.update(
                 each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbmem.ipython import track_options
 from nbmem.ipython.magics import FLAGS
 from support.kernel import MIB
 
@@ -41,10 +42,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(notebook, code, message):
     assert notebook.value("'model' in globals()")
 
 
-@pytest.mark.parametrize("magic", [*FLAGS, "memwhy"])
+@pytest.mark.parametrize("magic", [*FLAGS, "memwhy", "memtrack"])
 def test_help_has_an_example_and_every_flag(notebook, magic):
     text = notebook.value(f"get_ipython().magics_manager.registry['MemoryMagics'].{magic}.__doc__")
-    assert f"%{magic}" in text and all(flag in text for flag in FLAGS.get(magic, ()))
+    assert f"%{magic}" in text and all(
+        flag in text for flag in {**FLAGS, "memtrack": track_options.FLAGS}.get(magic, ())
+    )
 
 
 def test_why_a_deleted_name_is_still_here(notebook):

@@ -31,9 +31,10 @@ LAYERS = [
         "render",
         "session",
         "operations",
+        "hunt",
         "api",
     ),
-    "ipython",
+    *("ipython", "cli", "__main__"),
 ]
 PACKAGE = Path(nbmem.__file__).parent
 

@@ -1,0 +1,1 @@
+"""The tools of a leak hunt: repeated runs, line by line, scopes and marks, and budgets."""
