@@ -6,6 +6,7 @@ import argparse
 import ast
 import json
 import os
+import subprocess
 import sys
 from enum import IntEnum
 from pathlib import Path
@@ -79,7 +80,8 @@ def _check(options: argparse.Namespace) -> Exit:
     client: Any = NotebookClient(notebook, kernel_name=name, timeout=options.timeout)
     client.reset_execution_trackers()
     try:
-        with client.setup_kernel(cwd=str(path.parent), env=os.environ | {"JPY_SESSION_NAME": str(path)}):
+        environment = os.environ | {"JPY_SESSION_NAME": str(path)}
+        with client.setup_kernel(cwd=str(path.parent), env=environment, stderr=subprocess.DEVNULL):
             _evaluate(client, "get_ipython().extension_manager.load_extension('nbmem')", Exit.NO_KERNEL)
             failure = _run_cells(client, notebook)
             call = f"__import__('nbmem.cli').cli.summary({str(save_to or '')!r})"

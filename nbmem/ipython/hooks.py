@@ -107,9 +107,10 @@ class CellHooks:
                 yield
         except Exception as error:
             fault = f"{type(error).__name__}: {error}"
-            if self._warned.isdisjoint((step, fault)):
-                print(f"nbmem could not {step} ({fault}). Your code is not affected.", file=sys.stderr)
+            is_news = self._warned.isdisjoint((step, fault))
             self._warned.update((step, fault))
+            if is_news:
+                print(f"nbmem could not {step} ({fault}). Your code is not affected.", file=sys.stderr)
 
     def transform(self, lines: list[str]) -> list[str]:
         with self.guarded("read this cell"):

@@ -31,7 +31,7 @@ def test_lines_of_the_cell_and_of_functions(notebook):
         def inner():
             return mib(64).sum()
         rows = [mib(8)]
-        for _ in range(3):
+        for n in range(3):
             rows.append(work(32))
         total = inner()
         del rows[0]

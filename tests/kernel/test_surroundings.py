@@ -234,4 +234,5 @@ def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(notebook, monke
     finally:
         outcomes.append(notebook.run("fault.stop();"))
     assert [each.result for each in outcomes[1:-1]] == ["42"] * 4
-    assert "".join(each.text for each in outcomes).count("nbmem could not") == 1
+    warnings = [line for each in outcomes for line in each.text.splitlines() if "nbmem could not" in line]
+    assert len(warnings) == 1, warnings

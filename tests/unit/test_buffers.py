@@ -169,9 +169,12 @@ def test_unusual_tensors(script, code, least, most):
 
 
 def test_other_devices_are_listed_with_what_is_unknown():
+    from types import SimpleNamespace
+
     from nbmem.devices import read_devices
     from nbmem.heap.terms import Buffer
 
-    found = read_devices([Buffer("mps:0", 4096, 300, 0, True), Buffer("mps:0", 8192, 200, 0, True)], {})
+    buffers = {0: Buffer("mps:0", 4096, 300, 0, True), 1: Buffer("mps:0", 8192, 200, 0, True)}
+    found = read_devices(SimpleNamespace(buffers=buffers), {})
     assert found["mps:0"].to_dict() == {"limit": None, "used": None, "live": 500}
     assert set(found["mps:0"].unknown) == {"limit", "used"}
