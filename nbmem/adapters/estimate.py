@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 from collections import deque
@@ -38,9 +39,11 @@ def _some_items(container: Any, count: int) -> list[Any]:
     base, step = _base(container), max(1, count // _SAMPLE)
     if base in (list, tuple):
         return list(base.__getitem__(container, slice(None, None, step)))
-    return list(
-        islice(iter(dict.values(container)) if base is dict else base.__iter__(container), 0, None, step)
-    )
+    for _ in range(5):
+        with contextlib.suppress(RuntimeError):  # another thread changed it before the first item was taken
+            items = iter(dict.values(container)) if base is dict else base.__iter__(container)
+            return list(islice(items, 0, None, step))
+    return []
 
 
 def _members(obj: object) -> Iterator[tuple[str, Any]]:
@@ -140,7 +143,7 @@ class Scales:
     @staticmethod
     def _is_attributes(obj: Any) -> bool:
         """A dict of unlike things, of which a sample says nothing."""
-        return type(obj) is dict and len(obj) < 200 and type(next(iter(obj), None)) is str
+        return type(obj) is dict and len(obj) < 200 and all(type(key) is str for key in list(obj)[:1])
 
     def _count(self, obj: object) -> None:
         if id(obj) not in self._seen:

@@ -66,7 +66,10 @@ class Watch:
     ) -> str:
         """On the main thread. Returns the text of the warning or of the error."""
         level, reached_at = self.trend.level, time.monotonic()
-        self.places = suspects.weigh_everything(scope)
+        try:
+            self.places = suspects.weigh_everything(scope)
+        except RuntimeError:  # another thread changed something under it
+            self.places = suspects.weigh_everything(scope)
         earlier = self._first or self._start
         if step == "weigh":
             self._first = _Weighing(self.places, level, self._in_workers, time.monotonic())
@@ -94,7 +97,9 @@ class Watch:
 
     def give_up(self, step: str, line: Line, error: Exception) -> str:
         """The same text as `act`, without the cause, for when weighing has failed."""
-        growth = messages.Growth(line, max(1, self.trend.rate), None, (), None, failure=type(error).__name__)
+        growth = messages.Growth(
+            line, max(1, self.trend.rate), None, (), None, failure=f"{type(error).__name__}: {error}"
+        )
         self._has_warned, self.trend = True, Trend(time.monotonic(), self.trend.level)
         return messages.stop(growth) if step == "stop" else messages.warning(growth)
 

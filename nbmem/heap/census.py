@@ -25,10 +25,12 @@ def _select(pipeline: Callable[[Iterable[Any], Iterable[Any]], Iterable[Any]], o
     everything: list[list[Any]] = []
     copies: list[Iterator[Any]] = []
     found: list[Any] = []
+    # `tee` keeps its last few items. If those were these very iterators, the cycle would keep the others.
+    padding = repeat(None, 256)
     steps = chain(
         map(everything.append, starmap(gc.get_objects, [()])),
         # Only now, or the list would have `tee`'s buffer, and through it all that has passed.
-        map(copies.extend, map(tee, [of(chain.from_iterable(everything))])),
+        map(copies.extend, map(tee, [chain(of(chain.from_iterable(everything)), padding)])),
         map(found.extend, [pipeline(*(chain.from_iterable(islice(copies, n, n + 1)) for n in (0, 1)))]),
         map(operator.methodcaller("clear"), [copies, everything]),
     )

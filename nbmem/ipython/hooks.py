@@ -182,6 +182,8 @@ class CellHooks:
                 if run:
                     self._close(run, result)
         finally:
+            if run:
+                run.gauge.halt()
             self._tell(lambda watcher: watcher.cell_ended(result))
             self._session.cell, self.is_running, self._info = None, False, None
 

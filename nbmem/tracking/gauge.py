@@ -85,13 +85,16 @@ class Gauge:
             ]
             self._spacing *= 2
 
+    def halt(self) -> None:
+        with self._sampling:  # quicker than waiting for the thread to end
+            self._stopped.set()
+
     def stop(
         self, cell: int | None = None, failed: bool = False, source: str = "", user_records: bool = False
     ) -> Cell:
         """`user_records`: the code turned on PyTorch's allocation history itself."""
         seconds = self.seconds
-        with self._sampling:  # quicker than waiting for the thread to end
-            self._stopped.set()
+        self.halt()
         end = _read()
         self._points.append((self.seconds, {device: level for device, (level, _) in end.items()}))
         traced = self._trace.finish(user_records) if self._trace else {}

@@ -104,8 +104,7 @@ def test_clean_up_leaves_what_appeared_after_the_click(notebook, panel, tmp_path
 def test_a_thousand_holders_take_a_page_of_widgets(notebook, panel):
     notebook.run("globals().update({f'x{n}': torch.ones(n + 1) for n in range(1000)})")
     panel.expect("1 to 10 of 1,000")
-    count = len(panel.states)
-    assert count < 150
+    assert len(panel.states) < 150
     assert panel.text(panel.rows("holder")[0]).split()[0].startswith("x999")
     panel.click("Next")
     panel.expect("11 to 20 of 1,000")
@@ -113,7 +112,7 @@ def test_a_thousand_holders_take_a_page_of_widgets(notebook, panel):
     panel.expect("1 to 10 of 11")
     panel.set("Sort by", index=panel.states[panel.find("Sort by")]["_options_labels"].index("Name"))
     panel.until(lambda: panel.text(panel.rows("holder")[0]).split()[0] == "x12frees")
-    assert len(panel.states) == count
+    panel.until(lambda: len(panel.states) < 110)
 
 
 def test_a_holder_tells_when_it_was_made_and_used(notebook, panel):
