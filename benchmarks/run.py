@@ -10,6 +10,7 @@ import importlib.util
 import statistics
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -68,7 +69,7 @@ HEAPS = {  # what is added to BERT-base with Adam's state, and the target in fol
 }
 LOOPS = {
     "training loop": "for _ in range(600): optimizer.zero_grad(); net(x).sum().backward(); optimizer.step()",
-    "pure-Python loop": "total = 0\nfor n in range(15_000_000): total += n",
+    "pure-Python loop": "total = 0\nfor n in range(40_000_000): total += n",
 }
 SMALL_NET = """
 import torch
@@ -96,7 +97,7 @@ def row(work: str, value: float, unit: str, target: float | None = None, **besid
     print(f"{work:<58}{f'{value:.2f}{unit}':>10}  {goal:<16}{others}", flush=True)
 
 
-def in_turns(runs: dict[str, tuple[Kernel, str]], times: int, pause: float = 0) -> dict[str, float]:
+def in_turns(runs: dict[str, tuple[Kernel, str]], times: int) -> dict[str, float]:
     """The median time of each cell, as its front end sees it. Taking turns evens out the machine's moods."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(times):
@@ -104,7 +105,6 @@ def in_turns(runs: dict[str, tuple[Kernel, str]], times: int, pause: float = 0) 
             start = time.perf_counter()
             kernel.run(cell)
             seconds[name].append(time.perf_counter() - start)
-            time.sleep(pause)
     return {name: statistics.median(each) for name, each in seconds.items()}
 
 
@@ -164,23 +164,29 @@ def cells() -> None:
 
 
 def loops() -> None:
-    setups = {"plain": "pass", "nbmem": "%load_ext nbmem\n%mempanel"}
-    with kernels(setups, SMALL_NET) as started, contextlib.ExitStack() as stack:
-        peers = {}
-        if has("ipyexperiments"):
-            peers["ipyexperiments"] = stack.enter_context(kernel_with(SMALL_NET, IPYEXPERIMENTS)), "{}"
-        if has("memray"):
-            cell = (
-                "import memray as m\nwith m.Tracker(destination=m.FileDestination('out', True)): exec({!r})"
-            )
-            peers["memray"] = stack.enter_context(kernel_with(SMALL_NET)), cell
-        for name, loop in LOOPS.items():
-            took = in_turns({each: (kernel, loop) for each, kernel in started.items()}, 11, pause=0.5)
-            slower = in_turns(
-                {each: (kernel, cell.format(loop)) for each, (kernel, cell) in peers.items()}, 3
-            )
-            beside = {each: f"{seconds / took['plain']:.2f}x" for each, seconds in slower.items()}
-            row(f"A {name}, with the guard and the panel", took["nbmem"] / took["plain"], "x", 1.02, **beside)
+    """In one kernel, by loading and unloading: two processes can differ by more than the target."""
+    memray = "import memray\nwith memray.Tracker(destination=memray.FileDestination('out', True)): loop()"
+    for name, body in LOOPS.items():
+        with kernel_with(SMALL_NET, f"def loop():\n{textwrap.indent(body, '    ')}", "loop()") as kernel:
+
+            def seconds(cell: str = "loop()", kernel: Kernel = kernel) -> float:
+                time.sleep(0.7)  # the panel refreshes
+                return in_turns({"": (kernel, cell)}, 1)[""]
+
+            pairs = []
+            for _ in range(9):
+                plain = seconds()
+                kernel.run("%load_ext nbmem\n%mempanel")
+                pairs.append((plain, seconds()))
+                kernel.run("%unload_ext nbmem")
+            plain, beside = statistics.median(each for each, _ in pairs), {}
+            if has("memray"):
+                beside["memray"] = f"{seconds(memray) / plain:.2f}x"
+            if has("ipyexperiments"):
+                kernel.run(IPYEXPERIMENTS)
+                beside["ipyexperiments"] = f"{seconds() / plain:.2f}x"
+            ratio = statistics.median(tracked / untracked for untracked, tracked in pairs)
+            row(f"A {name}, with the guard and the panel", ratio, "x", 1.02, **beside)
 
 
 def load() -> None:

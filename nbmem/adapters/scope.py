@@ -7,14 +7,19 @@ import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbmem.adapters import arrays, tensors
+from nbmem import lazy
 from nbmem.heap import frames, inert
-from nbmem.heap.referrers import Place
 from nbmem.heap.slots import Slot, key_step
 from nbmem.heap.terms import Kind, Owner
-from nbmem.heap.walk import Walk
+
+if TYPE_CHECKING:
+    from nbmem.adapters import arrays, tensors
+    from nbmem.heap import referrers, walk
+else:
+    arrays, tensors = lazy.Module("nbmem.adapters.arrays"), lazy.Module("nbmem.adapters.tensors")
+    referrers, walk = lazy.Module("nbmem.heap.referrers"), lazy.Module("nbmem.heap.walk")
 
 UNDERSCORES = ("_", "__", "___")
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
@@ -67,11 +72,11 @@ class Scope:
             return cls(shell, shell.user_ns, caller if in_notebook else None)
         return cls(None, caller.f_globals if caller else {}, caller)
 
-    def places(self) -> dict[int, Place]:
-        found = {id(self.namespace): Place(Kind.NAME, "", self.namespace)}
+    def places(self) -> dict[int, referrers.Place]:
+        found = {id(self.namespace): referrers.Place(Kind.NAME, "", self.namespace)}
         if self.shell is None:
             main = inert.module_vars(sys.modules["__main__"])
-            found.setdefault(id(main), Place(Kind.NAME, "__main__", main))
+            found.setdefault(id(main), referrers.Place(Kind.NAME, "__main__", main))
         parts = {f"sys.{name}": getattr(sys, name) for name in ("stdin", "stdout", "stderr")}
         parts["logging.Logger.manager"] = inert.loaded("logging", "Logger", "manager")  # every logger has it
         if self.shell is not None:
@@ -80,10 +85,10 @@ class Scope:
         for prefix, part in parts.items():
             variables = inert.instance_vars(part)
             if variables:
-                found[id(part)] = found[id(variables)] = Place(Kind.LIBRARY, prefix, variables)
+                found[id(part)] = found[id(variables)] = referrers.Place(Kind.LIBRARY, prefix, variables)
         return found
 
-    def new_walk(self, budget: float = float("inf")) -> Walk:
+    def new_walk(self, budget: float = float("inf")) -> walk.Walk:
         stops = {
             id(sys.modules),
             id(self.in_flight),
@@ -98,7 +103,7 @@ class Scope:
             stops.update(id(self.namespace.get(name)) for name in ("_ih", "_dh"))
         own_name = self.namespace.get("__name__")
         user_modules = {"__main__", own_name if type(own_name) is str else ""} - {""}
-        return Walk(
+        return walk.Walk(
             lambda cls: tensors.reader_for(cls) or arrays.reader_for(cls),
             stops,
             user_modules,

@@ -36,7 +36,7 @@ else:
 _SIGNAL = getattr(signal, "SIGURG", None) or signal.SIGABRT
 _FASTEST_GROWTH = 20 * GIB  # a second; sets how long the system's own figures may go unread
 _LONGEST_GAP = 0.5  # seconds
-_HASTY_INTERVAL = 0.004
+_HASTY_INTERVAL, _RELAXED_INTERVAL = 0.004, 0.2
 _RELIEF = 0.02  # of the limit
 
 
@@ -97,7 +97,9 @@ class Guard(Watcher):
         level, in_workers, lines = self._read()
         wanted = watch.add(level, in_workers, lines)
         is_close = lines[0].room < max(256 * MIB, 3 * watch.trend.burst)
-        gauge.interval = _HASTY_INTERVAL if is_close and watch.trend.is_growing else INTERVAL
+        is_relaxed = gauge.seconds > _LONGEST_GAP and lines[0].room > _FASTEST_GROWTH * _RELAXED_INTERVAL
+        usual = _RELAXED_INTERVAL if is_relaxed else INTERVAL
+        gauge.interval = _HASTY_INTERVAL if is_close and watch.trend.is_growing else usual
         gauge.note_workers(in_workers)
         if wanted and self._session.settings.guard != "off" and not self._pauses and not self._is_acting:
             if (

@@ -12,20 +12,22 @@ from typing import TYPE_CHECKING
 from nbmem import lazy
 from nbmem.adapters.scope import Scope
 from nbmem.heap import inert
-from nbmem.heap.walk import Walk
 from nbmem.history import History, Value
 from nbmem.meters import cuda, host, malloc
-from nbmem.tracking import usage
 from nbmem.tracking.bindings import Bindings
 from nbmem.tracking.holdings import Holdings
 from nbmem.tracking.mentions import Mentions
 from nbmem.tracking.surplus import SurplusMeter
-from nbmem.tracking.touched import Touched
 from nbmem.wording import KIB, MIB
 
 if TYPE_CHECKING:
     from nbmem.adapters import scan
+    from nbmem.heap.walk import Walk
+    from nbmem.tracking import touched as short_walk
+    from nbmem.tracking import usage
+    from nbmem.tracking.touched import Touched
 else:
+    short_walk, usage = lazy.Module("nbmem.tracking.touched"), lazy.Module("nbmem.tracking.usage")
     scan = lazy.Module("nbmem.adapters.scan")
 
 _BUDGET = 30_000  # references for each walk
@@ -81,7 +83,7 @@ class Diary:
         large = {} if has_lost_a_model else {name: self._large[name] for name in self._large.keys() - changed}
         with scan.holding_still():
             budget = _BUDGET + _BUDGET_PER_SECOND * seconds
-            touched = Touched(
+            touched = short_walk.Touched(
                 scope, names, mentions, changed, budget, large, functools.partial(self._are_unchanged, growth)
             )
             self._forget_replaced_arrays(touched, cell)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbmem import lazy
 from nbmem.history import Birth, Births
 from nbmem.readings import NO_NAME
-from nbmem.tracking.touched import Touched
 
 if TYPE_CHECKING:
     from nbmem.heap import buffers
+    from nbmem.tracking.touched import Touched
 else:
     buffers = lazy.Module("nbmem.heap.buffers")
 
