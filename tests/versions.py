@@ -33,7 +33,9 @@ TEST_TOOLS = "hatchling hypothesis ipykernel nbclient pandas pytest pytest-xdist
 
 def find_python(version: str) -> str:
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
-    for candidate in (shutil.which(f"python{version}"), *sorted(pyenv.glob(f"{version}.*/bin/python"))):
+    places = {pyenv, Path(sys.base_prefix).parent, ROOT / ".venvs" / "pythons"}
+    others = sorted(each for place in places for each in place.glob(f"{version}*/bin/python"))
+    for candidate in (shutil.which(f"python{version}"), *others):
         if candidate and subprocess.run([candidate, "-c", ""], capture_output=True).returncode == 0:
             return str(candidate)
     sys.exit(f"Python {version} was not found. Put python{version} on PATH, or install it with pyenv.")
