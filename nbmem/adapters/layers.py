@@ -99,7 +99,8 @@ def rows(title: str, model: object, saved: Mapping[str, int], is_training: bool)
         closed.remove(path)
         parts = [each for each in children[path] if any(totals[each])]
         if path == title or (totals[path][column] >= least and len(shown) + len(parts) <= _MOST_ROWS):
-            at = shown.index(path) + 1
+            heaviest = sorted(parts, key=lambda each: -totals[each][column])[: _MOST_ROWS - 1]
+            parts, at = [each for each in parts if each in heaviest], shown.index(path) + 1
             shown[at:at] = parts
             closed.update(parts)
     return [Layer(path, kinds[path], *totals[path]) for path in shown]

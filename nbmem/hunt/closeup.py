@@ -35,6 +35,8 @@ class Stretch:
 
 class Closeup:
     def __init__(self) -> None:
+        if tensors.loaded_torch():  # or the first operator would import it, and be charged for that
+            importlib.import_module("torch._dynamo")
         self.open: list[Stretch] = []
         self.latest = levels()
 
@@ -76,7 +78,6 @@ class Closeup:
         torch = tensors.loaded_torch()
         if torch is None:
             return contextlib.nullcontext()
-        importlib.import_module("torch._dynamo")  # or the first operator would, and be charged for it
         sample = self._sample
 
         class Sampling(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]

@@ -145,6 +145,7 @@ class Guard(Watcher):
             _thread.interrupt_main(_SIGNAL)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
         watch, wanted = self._watch, self._wanted
         if wanted is None and callable(self._previous_handler):
             self._previous_handler(number, frame)
@@ -158,10 +159,11 @@ class Guard(Watcher):
             self._wanted, self._is_acting = None, False
 
     def _act(self, watch: Watch, step: str, line: Line, frame: FrameType) -> None:
+        __tracebackhide__ = True
         # Anywhere but in the user's code, such as in the event loop, an error would end the kernel.
-        if step == "stop" and not any(
-            each.f_globals is self._shell.user_global_ns for each in frames.stack(frame)
-        ):
+        if step == "stop" and not any(map(self._is_users, frames.stack(frame))):
+            if sys.getprofile() is None:
+                sys.setprofile(self._on_resuming)
             return
         if step == "stop" and self._has_passed(watch, line):
             return
@@ -174,6 +176,17 @@ class Guard(Watcher):
         if step == "stop":
             raise MemoryGuardError(text.replace("`", ""))
         self._to_say += [text] if text else []
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return frame.f_globals is self._shell.user_global_ns
+
+    def _on_resuming(self, frame: FrameType, event: str, _: object) -> None:
+        """A cell that awaits is mostly not running. Catch it the moment that it is."""
+        if self._watch is None or (event == "call" and self._is_users(frame)):
+            sys.setprofile(None)
+            if self._watch:
+                self._wanted = "stop", next(each for each in self._read()[2] if each.kills)
+                self._on_signal(_SIGNAL, frame)
 
     def _has_passed(self, watch: Watch, line: Line) -> bool:
         """Much of a training loop's growth can be freed memory that malloc is sitting on."""

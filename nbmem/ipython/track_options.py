@@ -68,7 +68,7 @@ def run(
     parts = [(tree, "exec"), *([(ast.Expression(last.value), "eval")] if last else [])]
     codes = [compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True) for part, mode in parts]
     if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
-        raise NbmemError("This form of %memtrack cannot await. Use a plain %%memtrack, or %memtrack on.")
+        raise NbmemError("This form cannot await. Start the cell with %%memtrack and no options.")
     named = [name for each in arguments.f if (name := each.rpartition(".")[2]) in defined]
     existing = [each for each in arguments.f if each.rpartition(".")[2] not in defined]
     options = Options(
