@@ -154,8 +154,11 @@ def _run_cells(client: Any, notebook: Any) -> str:
 
 def _evaluate(client: Any, expression: str, on_failure: Exit) -> Any:
     """Without a cell of its own, so that the numbers of cells and the last traceback stay as they are."""
-    reply = client.wait_for_reply(client.kc.execute("", silent=True, user_expressions={"value": expression}))
-    value = reply["content"]["user_expressions"]["value"]
+    reply: dict[str, Any] = {"status": "aborted"}
+    while reply["status"] == "aborted":  # as a kernel does for a moment after a cell has failed
+        request = client.kc.execute("", silent=True, user_expressions={"value": expression})
+        reply = client.wait_for_reply(request)["content"]
+    value = reply["user_expressions"]["value"]
     if value["status"] != "ok":
         remedy = "Install nbmem in that kernel's environment." if on_failure is Exit.NO_KERNEL else ""
         raise _Stop(on_failure, f"nbmem failed in the kernel ({value['ename']}: {value['evalue']}). {remedy}")
