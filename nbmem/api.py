@@ -13,9 +13,10 @@ from nbmem import survey
 from nbmem.errors import MemoryBudgetError as MemoryBudgetError
 from nbmem.errors import MemoryGuardError as MemoryGuardError
 from nbmem.errors import NbmemError
+from nbmem.heap import frames
 from nbmem.hunt.lines import code_of
 from nbmem.hunt.marks import Mark, as_names
-from nbmem.hunt.run import Options, Run, calling_frame
+from nbmem.hunt.run import Options, Run
 from nbmem.records import Cells, Cleanup, Explanation, Finding, Fit, Holder, Layer, Report, Tracked, Undo
 from nbmem.render import shown
 from nbmem.session import session
@@ -151,7 +152,7 @@ def track(
     with nbmem.track(show=False, max_kept="1MiB") as tracked:
         validate()
     """
-    frame, codes = calling_frame(), list(map(code_of, functions))
+    frame, codes = frames.caller(), list(map(code_of, functions))
     if scope and frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         raise NbmemError("scope=True removes global variables. A function's own go when it returns.")
     if keep and not scope:

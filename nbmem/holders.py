@@ -16,7 +16,7 @@ from nbmem.readings import ByName
 from nbmem.records import Explanation, Holder, HoldingPath
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
-_REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
+REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
 _MOST_PATHS = 200
 
 
@@ -140,7 +140,7 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
 def binding(inventory: Inventory, owner: Owner) -> tuple[int, int] | None:
     """What a removable holder is bound to. Ids get reused, so the time of binding is part of it."""
     roots = inventory.heap.roots_of.get(owner)
-    if owner.kind not in _REMOVABLE or not roots or not roots[0].slot:
+    if owner.kind not in REMOVABLE or not roots or not roots[0].slot:
         return None
     usage = inventory.snapshot.history.names.get(owner.name)
     return id(inventory.objects[roots[0].node]), usage.bound if usage else 0

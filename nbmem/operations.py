@@ -15,6 +15,7 @@ from nbmem.findings.evidence import Evidence, told
 from nbmem.guard import trend
 from nbmem.heap.frames import holding_nothing
 from nbmem.heap.paths import GARBAGE
+from nbmem.meters.pressure import nearest_that_kills
 from nbmem.readings import ByName, Cell
 from nbmem.records import Cleanup, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
 from nbmem.session import Session
@@ -58,7 +59,7 @@ class Operations:
                 return question(self._survey(subject, own_references, with_crowds))
 
     def _survey(self, subject: list[object] | None, own_references: int, with_crowds: bool) -> Survey:
-        room = next(each for each in self._session.lines() if each.kills).room
+        room = nearest_that_kills(self._session.lines()).room
         nbytes = min(self._session.settings.walk_memory, max(room * 2 // 3, _LEAST_WALK_MEMORY))
         budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds)
         snapshot = scan.scan(self._session.scope(), self._session.history, budget, subject, own_references)
@@ -139,7 +140,7 @@ class Operations:
         return self.look(explain)
 
     def explain_shortage(self, wanted: Request, earlier_error: int) -> OutOfMemory | None:
-        line = next(each for each in self._session.lines() if each.kills)
+        line = nearest_that_kills(self._session.lines())
         return self.look(
             lambda survey: explain_shortage(survey, wanted, line, earlier_error), with_crowds=True
         )

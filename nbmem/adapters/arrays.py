@@ -10,7 +10,7 @@ from nbmem.adapters import models
 from nbmem.heap import inert
 from nbmem.heap.terms import Extent, Reader
 
-_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, type(None))))
+_ATOMS = frozenset(map(id, inert.ATOMS))
 _SAMPLE = 10_000
 
 

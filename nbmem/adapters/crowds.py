@@ -15,10 +15,11 @@ from itertools import compress, repeat
 from typing import Any
 
 from nbmem.adapters import arrays, tensors
+from nbmem.heap import inert
 from nbmem.heap.terms import Crowd, Extent
 
 _WRAPPERS = frozenset(map(id, (list, tuple, dict)))
-_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, type(None))))
+_ATOMS = frozenset(map(id, inert.ATOMS))
 _DEEPEST = 3
 
 

@@ -66,7 +66,7 @@ class Scope:
     @classmethod
     def of(cls, shell: Any) -> Scope:
         """The notebook, or in a script the module and function that called nbmem."""
-        caller = next((frame for frame in frames.stack(sys._getframe(1)) if not frames.is_own(frame)), None)
+        caller = frames.caller()
         if shell is not None:
             in_notebook = caller is not None and caller.f_globals is shell.user_global_ns
             return cls(shell, shell.user_ns, caller if in_notebook else None)

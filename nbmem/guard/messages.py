@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nbmem import wording
 from nbmem.guard.progress import Projection
 from nbmem.guard.suspects import Place
-from nbmem.meters.pressure import CHOSEN, Line
+from nbmem.meters.pressure import CHOSEN, Line, nearest_that_kills
 from nbmem.readings import Worker
 from nbmem.wording import size
 
@@ -47,7 +47,7 @@ def stop(growth: Growth) -> str:
 
 
 def status(setting: str, is_hard: bool, lines: Sequence[Line]) -> str:
-    line = next(each for each in lines if each.kills)
+    line = nearest_that_kills(lines)
     level = f"RAM is at {size(line.used)} of {size(line.limit)} ({line.name})."
     if setting == "off":
         return f"The guard is off. {level} `%memguard on` turns it on."

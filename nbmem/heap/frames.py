@@ -41,6 +41,11 @@ def is_own(frame: FrameType) -> bool:
     )  # `track()` runs through it
 
 
+def caller() -> FrameType | None:
+    """The innermost frame that is not nbmem's."""
+    return next((frame for frame in stack(sys._getframe(1)) if not is_own(frame)), None)
+
+
 def running() -> list[tuple[int, FrameType]]:
     """(thread id, frame) for everything that is running, nbmem aside. Innermost frames come first."""
     tops = sys._current_frames()

@@ -23,6 +23,7 @@ class_name, class_flags, class_mro = map(_type_field, ("__name__", "__flags__", 
 class_vars, class_qualname = map(_type_field, ("__dict__", "__qualname__"))
 module_vars: Callable[[Any], dict[str, Any]] = vars(types.ModuleType)["__dict__"].__get__
 HEAP_TYPE, COLLECTED_TYPE = 1 << 9, 1 << 14
+ATOMS = (int, float, str, bytes, bool, types.NoneType)  # they hold no other object
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 

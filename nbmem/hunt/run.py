@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,6 @@ from types import CodeType, FrameType
 
 from nbmem import holders, render, wording
 from nbmem.errors import CannotSave, MemoryBudgetError, NbmemError
-from nbmem.heap import frames
 from nbmem.hunt import repeats, scopes
 from nbmem.hunt.closeup import Closeup
 from nbmem.hunt.lines import Lines
@@ -166,10 +164,3 @@ class Run:
         ]
         if breaches:
             raise MemoryBudgetError(f"This code {' and '.join(breaches)}.\n{self.result!r}")
-
-
-def calling_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frames.is_own(frame):
-        frame = frame.f_back
-    return frame

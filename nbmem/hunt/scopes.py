@@ -11,7 +11,6 @@ from nbmem.errors import NbmemError, suggestion
 from nbmem.heap import inert
 
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
-_ATOMS = (int, float, str, bytes, bool, types.NoneType)
 
 
 def variables(scope: Scope) -> dict[str, int]:
@@ -37,7 +36,7 @@ def created(
             or scope.is_ipythons(name)
         ):
             continue
-        is_alias = id(value) in earlier and not inert.is_exactly(value, _ATOMS)
+        is_alias = id(value) in earlier and not inert.is_exactly(value, inert.ATOMS)
         if not is_alias and not _is_definition(value) and not _is_from_a_module(scope, name, value):
             found.append(name)
     return found

@@ -22,7 +22,7 @@ from nbmem.heap import frames
 from nbmem.heap.frames import holding_nothing
 from nbmem.ipython.watcher import Watcher
 from nbmem.meters import host, malloc
-from nbmem.meters.pressure import Line
+from nbmem.meters.pressure import Line, nearest_that_kills
 from nbmem.session import Session
 from nbmem.tracking.gauge import INTERVAL, Gauge
 from nbmem.wording import GIB, MIB
@@ -185,14 +185,14 @@ class Guard(Watcher):
         if self._watch is None or (event == "call" and self._is_users(frame)):
             sys.setprofile(None)
             if self._watch:
-                self._wanted = "stop", next(each for each in self._read()[2] if each.kills)
+                self._wanted = "stop", nearest_that_kills(self._read()[2])
                 self._on_signal(_SIGNAL, frame)
 
     def _has_passed(self, watch: Watch, line: Line) -> bool:
         """Much of a training loop's growth can be freed memory that malloc is sitting on."""
         malloc.trim()
         watch.trend.forget_highest()
-        now = next(each for each in self._session.lines() if each.kills)
+        now = nearest_that_kills(self._session.lines())
         return now.room > max(0, line.room) + _RELIEF * now.limit
 
     def _say(self) -> None:
@@ -218,7 +218,7 @@ class Guard(Watcher):
     def _impose_hard_limit(self, lines: list[Line]) -> None:
         settings = self._session.settings
         if settings.guard_is_hard and settings.guard != "off":
-            line = next(each for each in lines if each.kills)
+            line = nearest_that_kills(lines)
             self._hard_limit.impose(line.room - line.limit // 100)
         else:
             self._hard_limit.lift()

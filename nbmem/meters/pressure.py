@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +26,11 @@ class Line(NamedTuple):
     @property
     def room(self) -> int:
         return self.limit - self.used
+
+
+def nearest_that_kills(lines: Iterable[Line]) -> Line:
+    """`lines` come nearest first, and always include the machine's."""
+    return next(line for line in lines if line.kills)
 
 
 class Pressure:

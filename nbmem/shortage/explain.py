@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from nbmem.cleaning.plan import make_plan
 from nbmem.heap.terms import Kind
+from nbmem.holders import REMOVABLE
 from nbmem.meters import host
 from nbmem.meters.pressure import Line
 from nbmem.records import Device, Finding, OutOfMemory, Report
@@ -17,7 +18,6 @@ from nbmem.wording import GIB, size
 
 _SIGNIFICANT = 0.05  # of what was in use. Less may cover one request, but the next will fail
 _LARGEST_CONTEXT = GIB
-_REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
 Verdict = tuple[str, str, str]  # cause, summary, advice
 
 
@@ -38,7 +38,7 @@ def explain(survey: Survey, request: Request, line: Line, earlier_error: int) ->
         row for row in report.holders if row.device == request.device and 50 * row.reachable >= case.used
     ]
     return OutOfMemory(
-        device=_against(line, case.device) if case.is_ram else case.device,
+        device=case.device,
         requested=request.nbytes,
         cause=cause,
         summary=summary,
@@ -61,9 +61,9 @@ def _against(line: Line, ram: Device) -> Device:
 class _Case:
     def __init__(self, survey: Survey, report: Report, request: Request, line: Line) -> None:
         self.survey, self.request, self.line = survey, request, line
-        self.device = device = report.devices[request.device]
+        device = report.devices[request.device]
         self.is_ram = device.name == "cpu"
-        device = _against(line, device) if self.is_ram else device
+        self.device = device = _against(line, device) if self.is_ram else device
         self.used = (
             (device.used or 0) + (device.workers or 0)
             if self.is_ram
@@ -113,7 +113,7 @@ class _Case:
                 f"models such as {trials.path}."
             )
             if leaked < self.needed:
-                owners = [owner.name for owner in heap.owners_of(trials.buffers) if owner.kind in _REMOVABLE]
+                owners = [owner.name for owner in heap.owners_of(trials.buffers) if owner.kind in REMOVABLE]
                 is_named = any(owner.kind is Kind.NAME for owner in heap.owners_of(trials.buffers))
                 command = f"`%memclean {' '.join(owners[:8])}`" if is_named else "`%memclean`"
             enough = self.enough(max(leaked, in_trials))

@@ -35,8 +35,7 @@ _BUDGET_PER_SECOND = 4_000  # more after a long cell, about 2% of its time
 _WORTH_A_CENSUS = 4 * MIB
 _NOISE = 128 * KIB
 _MANY_BUFFERS = 150
-_ATOMS = (int, float, str, bytes, bool, types.NoneType)
-_NO_BUFFERS = (*_ATOMS, types.ModuleType, types.BuiltinFunctionType)
+_NO_BUFFERS = (*inert.ATOMS, types.ModuleType, types.BuiltinFunctionType)
 
 
 def _memory_in_use() -> int:
@@ -71,7 +70,7 @@ class Diary:
         if (
             not gone
             and not (mentions.words or mentions.imported)
-            and all(inert.is_exactly(each, _ATOMS) for each in values)
+            and all(inert.is_exactly(each, inert.ATOMS) for each in values)
         ):
             return Counter()  # it cannot even have called a library
         in_use, self._in_use = self._in_use, _memory_in_use()
