@@ -10,7 +10,7 @@ import pytest
 import nbmem
 from nbmem import cli
 from nbmem.ipython import track_options
-from nbmem.ipython.magics import FLAGS
+from nbmem.ipython.magics.common import FLAGS
 from nbmem.settings import Nbmem
 from support.kernel import Kernel
 

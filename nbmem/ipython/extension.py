@@ -12,7 +12,7 @@ from nbmem.history import History
 from nbmem.ipython.aftermath import Aftermath
 from nbmem.ipython.guarding import Guard
 from nbmem.ipython.hooks import CellHooks
-from nbmem.ipython.magics import MemoryMagics
+from nbmem.ipython.magics import FAMILIES
 from nbmem.meters.pressure import Pressure
 from nbmem.session import session
 from nbmem.settings import Nbmem
@@ -26,7 +26,7 @@ def load(shell: Any) -> None:
     session.pressure = Pressure()
     hooks.add_watcher(lambda: Guard(session, shell))
     hooks.add_watcher(lambda: Aftermath(session))
-    shell.register_magics(MemoryMagics(shell, hooks))
+    shell.register_magics(*(family(shell, hooks) for family in FAMILIES))
     hooks.install()
     folder.sweep(session.settings.undo_folder)
 
@@ -41,16 +41,17 @@ def _settings(shell: Any) -> Nbmem:
 
 def unload(shell: Any) -> None:
     """Saved copies stay, so that `%reload_ext` never costs the user an undo."""
-    magics = shell.magics_manager.registry.pop(MemoryMagics.__name__, None)
-    if magics is None:
+    manager = shell.magics_manager
+    families = [manager.registry.pop(each.__name__) for each in FAMILIES if each.__name__ in manager.registry]
+    if not families:
         return
-    magics.hooks.uninstall()
-    for kind, table in magics.magics.items():
-        for name in table:
-            shell.magics_manager.magics[kind].pop(name, None)
-    shell.configurables[:] = [
-        each for each in shell.configurables if each is not magics and each is not session.settings
-    ]
+    families[0].hooks.uninstall()
+    for family in families:
+        for kind, table in family.magics.items():
+            for name in table:
+                manager.magics[kind].pop(name, None)
+    ours = {*map(id, families), id(session.settings)}
+    shell.configurables[:] = [each for each in shell.configurables if id(each) not in ours]
     session.shell, session.history = None, History()
     if shown := sys.modules.get("nbmem.render.shown"):
         shown.forget()

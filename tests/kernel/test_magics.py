@@ -3,7 +3,7 @@
 import pytest
 
 from nbmem.ipython import track_options
-from nbmem.ipython.magics import FLAGS
+from nbmem.ipython.magics.common import FLAGS
 from support.kernel import MIB
 
 TRAINED = """
@@ -44,7 +44,8 @@ def test_a_mistake_gets_one_line_and_changes_nothing(notebook, code, message):
 
 @pytest.mark.parametrize("magic", [*FLAGS, "memwhy", "memtrack"])
 def test_help_has_an_example_and_every_flag(notebook, magic):
-    text = notebook.value(f"get_ipython().magics_manager.registry['MemoryMagics'].{magic}.__doc__")
+    kind = "cell" if magic == "memfit" else "line"
+    text = notebook.value(f"get_ipython().find_magic({magic!r}, {kind!r}).__doc__")
     assert f"%{magic}" in text and all(
         flag in text for flag in {**FLAGS, "memtrack": track_options.FLAGS}.get(magic, ())
     )
