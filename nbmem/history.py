@@ -15,6 +15,8 @@ from nbmem.readings import Cell, Curve
 MOST_CELLS = 10_000
 _MOST_CURVES = 12
 Span = tuple[int | None, int | None]  # the first and the last of some cells
+# By the id of a long container: its length, and the cells that added more than tracking could walk.
+Lengths = dict[int, tuple[int, tuple[int, ...]]]
 
 
 class Birth(NamedTuple):
@@ -93,6 +95,7 @@ class Usage:
     uses_since_growth: int = 0
     is_loop_variable: bool = False
     loaded_from: bool = False  # a cell has used it together with `load_state_dict`
+    lengths: Lengths = field(default_factory=dict)
 
 
 class Departure(NamedTuple):
@@ -122,6 +125,7 @@ class History:
     names: dict[str, Usage] = field(default_factory=dict)
     departures: deque[Departure] = field(default_factory=lambda: deque(maxlen=200))
     surpluses: deque[Surplus] = field(default_factory=lambda: deque(maxlen=200))
+    unfinished: dict[str, Span] = field(default_factory=dict)  # when short walks had to skip part of a name
     imported: set[str] = field(default_factory=set)  # names that an `import` has bound
     tick: int = 0  # finished cells, not counting those that only asked nbmem something
     array_free_level: int | None = None  # unexplained RAM at which a search for arrays last found none

@@ -16,7 +16,7 @@ from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scope import UNDERSCORES
 from nbmem.heap import inert
 from nbmem.heap.slots import MISSING, Slot
-from nbmem.heap.terms import Cut, Kind, Root
+from nbmem.heap.terms import Crowd, Cut, Kind, Root
 
 
 @dataclass(eq=False)
@@ -123,6 +123,8 @@ def remove_items(inventory: Inventory, node: int, label: str, only: Collection[i
     children = inventory.nodes(
         obj for pair in gone for obj in (pair if is_dict and only is None else pair[1:])
     )
+    if only is None:
+        children.update(kid for kid in inventory.heap.kids[node] if type(inventory.objects[kid]) is Crowd)
 
     def apply() -> None:
         if len(gone) == len(pairs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import sys
 from typing import Any
@@ -20,7 +21,12 @@ def array_type() -> Any:
 
 def field(array: Any, name: str) -> Any:
     """An array's attribute, bypassing whatever its subclass defines."""
-    return getattr(array_type(), name).__get__(array)
+    return _getter(name)(array)
+
+
+@functools.cache
+def _getter(name: str) -> Any:
+    return getattr(array_type(), name).__get__
 
 
 def is_pandas(obj: object) -> bool:
@@ -61,6 +67,8 @@ def elements(array: Any) -> list[tuple[str, Any]]:
 
 
 class ArrayReader(Reader):
+    effort = 3
+
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         base = field(obj, "base")
         edges = elements(obj) if field(obj, "flags").owndata else []
@@ -68,10 +76,10 @@ class ArrayReader(Reader):
 
     def extent(self, obj: Any) -> Extent | None:
         nbytes, base = field(obj, "nbytes"), field(obj, "base")
-        if not nbytes or inert.is_a(base, array_type()) or models.is_tensor(base):
+        if not nbytes or (base is not None and (inert.is_a(base, array_type()) or models.is_tensor(base))):
             return None
         if field(obj, "flags").owndata:
-            return Extent("cpu", self.start(obj), nbytes, own=True)
+            return Extent("cpu", self.start(obj), nbytes, True)
         # Bytes and maps go with the array if nothing else holds them. Of other lenders nothing is known.
         control = object()
         own_references = 2 if inert.attribute(obj, "_mmap") is base else 1

@@ -19,8 +19,8 @@ from nbmem.heap.graph import Heap
 from nbmem.heap.paths import Paths
 from nbmem.heap.referrers import Climb
 from nbmem.heap.terms import Crowd, Kind, Owner
-from nbmem.heap.walk import Walk
-from nbmem.history import Birth, History
+from nbmem.heap.walk import Walk, reach
+from nbmem.history import Birth, History, Span
 from nbmem.meters import host, malloc
 from nbmem.wording import KIB, MIB
 
@@ -80,15 +80,16 @@ def scan(
     walk.drain()
     if subject_node is not None:
         walk.discount(subject_node, own_references)
-    live_pools = add_strays(walk)
+    live_pools = _add_strays(walk)
     if not walk.skipped:
         _add_stray_arrays(walk, history)
 
     climb = Climb(walk, scope.places(), [id(scope.caller)])
     pinned = climb.explain(_WORTH_EXPLAINING, subject_node)
     readable = tensors.loaded_torch() is not None and tensors.calibration().malloc_is_readable
-    heap = Heap(walk, buffers.resolve(walk, climb.lenders, readable), pinned, subject_node)
-    births = _date(walk, climb.lenders, history)
+    extents = {node: extent for node, extent in walk.extents.items() if node not in climb.lenders}
+    heap = Heap(walk, buffers.resolve(extents, readable), pinned, subject_node)
+    births = _date(walk, scope, climb.lenders, history)
     paths = Paths(heap, spelling.cost, spelling.shorten)
     return Snapshot(
         scope, heap, paths, births, climb.lenders, live_pools, subject_node, history, bool(walk.skipped)
@@ -111,7 +112,7 @@ def _add_roots(walk: Walk, scope: Scope) -> None:
             walk.discount(node, sys.maxsize)
 
 
-def add_strays(walk: Walk) -> set[tuple[int, ...]]:
+def _add_strays(walk: Walk) -> set[tuple[int, ...]]:
     """Add what no name reaches. Models and the user's own objects give the backward walk a head start."""
     torch = tensors.loaded_torch()
     if torch is None:
@@ -161,7 +162,7 @@ def _add_stray_arrays(walk: Walk, history: History) -> None:
         return [array for array in found if id(array) in walk.index or not arrays.is_self_contained(array)]
 
     classes = inert.subclasses(arrays.array_type())
-    found, containers = census.untracked(classes, choose)
+    found, containers = census.untracked(classes, choose, known=walk.objects)
     before = set(walk.extents)
     listed = {key: cls for key, cls in classes.items() if inert.class_flags(cls) & inert.HEAP_TYPE}
     for obj in (*found, *containers, *census.instances(listed)):
@@ -171,14 +172,20 @@ def _add_stray_arrays(walk: Walk, history: History) -> None:
     history.array_free_level = level if stray_bytes < MIB else None
 
 
-def _date(walk: Walk, lenders: dict[int, int], history: History) -> dict[int, Birth]:
+def _date(walk: Walk, scope: Scope, lenders: dict[int, int], history: History) -> dict[int, Birth]:
     if not walk.skipped:
         history.births.forget_unwatched(history.births.stamps.keys() - walk.index.keys() - walk.in_crowds)
-    births = {}
+    births, spans = {}, dict[int, Span]()
+    # What a short walk had to skip is from the cells in which it did. The earliest name to reach it wins.
+    for name, span in sorted(history.unfinished.items(), key=lambda pair: -(pair[1][1] or 0)):
+        if (root := walk.index.get(id(scope.namespace.get(name)))) is not None:
+            spans.update(dict.fromkeys(reach([root], walk.kids).intersection(walk.extents), span))
     for node, extent in walk.extents.items():
         obj = walk.objects[node]
         obj, extent = obj.eldest if type(obj) is Crowd else (obj, extent)
-        births[node] = history.births.stamp(obj, extent.address, extent.nbytes, extent.watchable)
+        births[node] = history.births.stamp(
+            obj, extent.address, extent.nbytes, extent.watchable, spans.get(node)
+        )
     if not walk.skipped and not walk.in_crowds:
         history.births.all_dated_in = history.births.span[1]
     for borrower, lender in lenders.items():  # tracking may have seen only the borrower

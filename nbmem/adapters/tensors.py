@@ -80,6 +80,7 @@ def is_strided(tensor: Any) -> bool:
     return str(field(tensor, "layout")) == "torch.strided" and not field(tensor, "is_nested")
 
 
+@functools.cache
 def device_name(device: Any) -> str:
     return "cpu" if device.type == "cpu" else str(device)
 
@@ -127,13 +128,30 @@ def calibration() -> Calibration:
 
 
 class TensorReader(Reader):
+    def __init__(self) -> None:
+        # Looked up once: `field` would double the time that a tensor takes.
+        self._base, self._grad, self._grad_fn = map(_getter, ("_base", "grad", "grad_fn"))
+        self._is_mkldnn, self._storage = (
+            _getter("is_mkldnn"),
+            sys.modules["torch"]._C.TensorBase.untyped_storage,
+        )
+
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
-        edges = [("._base", field(obj, "_base")), (".grad", grad(obj)), (".grad_fn", grad_fn(obj))]
-        return [edge for edge in edges if edge[1] is not None] + self.storages(obj)
+        edges = [] if (base := self._base(obj)) is None else [("._base", base)]
+        try:
+            node = self._grad_fn(obj)
+            gradient = self._grad(obj) if node is None else grad(obj)
+        except RuntimeError:  # as in `grad_fn`
+            node, gradient = None, grad(obj)
+        if gradient is not None:
+            edges.append((".grad", gradient))
+        if node is not None:
+            edges.append((".grad_fn", node))
+        return edges + self.storages(obj)
 
     def storages(self, obj: Any) -> list[tuple[str, Any]]:
         try:
-            return [("", field(obj, "untyped_storage")())]
+            return [("", self._storage(obj))]
         except (RuntimeError, NotImplementedError):
             found = []
             with contextlib.suppress(RuntimeError, NotImplementedError):
@@ -147,7 +165,7 @@ class TensorReader(Reader):
         return others - calibration().tensor if others else 0
 
     def extent(self, obj: Any) -> Extent | None:
-        if not field(obj, "is_mkldnn"):
+        if not self._is_mkldnn(obj):
             return None
         mkldnn = sys.modules["torch"].ops.mkldnn  # these have no storage, and their aliases are invisible
         return Extent("cpu", mkldnn.data_ptr(obj), mkldnn._nbytes(obj), own=False, certain=False)
@@ -161,6 +179,10 @@ class TensorReader(Reader):
 
 
 class StorageReader(Reader):
+    def __init__(self) -> None:
+        self._base = sys.modules["torch"]._C.StorageBase
+        self._device = self._base.device.__get__
+
     def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
         core = sys.modules["torch"]._C
         if hasattr(core, "_storage_Use_Count"):
@@ -170,9 +192,8 @@ class StorageReader(Reader):
         return others - calibration().storage if others else 0
 
     def extent(self, obj: Any) -> Extent | None:
-        base = sys.modules["torch"]._C.StorageBase
-        device = base.device.__get__(obj)
-        if device.type == "meta":  # fake tensors too
+        base, name = self._base, device_name(self._device(obj))
+        if name.startswith("meta"):  # fake tensors too
             return None
         try:
             address, nbytes = base.data_ptr(obj), base.nbytes(obj)
@@ -180,10 +201,9 @@ class StorageReader(Reader):
             return None
         if not address or not nbytes:
             return None
-        name = device_name(device)
         # `torch.from_file` gives storages that claim to be resizable, so ask about files as well.
         own = base.resizable(obj) and not (name == "cpu" and base._get_filename(obj))
-        return Extent(name, address, nbytes, own=own, watchable=True)
+        return Extent(name, address, nbytes, own, True, True)
 
     def start(self, obj: Any) -> int | None:
         extent = self.extent(obj)
@@ -196,19 +216,27 @@ class NodeReader(Reader):
     def __init__(self, cls: type, is_custom: bool) -> None:
         self._name = inert.class_name(cls)
         self._is_custom = is_custom
-        self._fields = inert.class_vars(sys.modules["torch"]._C._FunctionBase if is_custom else cls)
-        self._saved = [name for name in self._fields if name.startswith(SAVED)]
+        fields = inert.class_vars(sys.modules["torch"]._C._FunctionBase if is_custom else cls)
+        self._inputs = fields["next_functions"].__get__
+        self._saved = [
+            (f" -> {name.removeprefix(SAVED)} saved by {self._name}", descriptor.__get__)
+            for name, descriptor in fields.items()
+            if name.startswith(SAVED)
+        ]
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         edges = [(" -> parameter", obj.variable)] if self._name == "AccumulateGrad" else []
-        for name in self._saved:
-            with contextlib.suppress(RuntimeError):  # freed by backward()
-                saved = self._fields[name].__get__(obj)
-                step = f" -> {name.removeprefix(SAVED)} saved by {self._name}"
+        for step, read in self._saved:
+            try:
+                saved = read(obj)
                 for each in saved if type(saved) is tuple else (saved,):
-                    edges += [(step, getattr(each, part, None)) for part in ("data", "unpack_hook")]
-        with contextlib.suppress(RuntimeError):
-            edges += [("", node) for node, _ in self._fields["next_functions"].__get__(obj)]
+                    edges += (step, getattr(each, "data", None)), (step, getattr(each, "unpack_hook", None))
+            except RuntimeError:  # freed by backward()
+                continue
+        try:  # noqa: SIM105 - `suppress` would take longer than the rest
+            edges += [("", node) for node, _ in self._inputs(obj)]
+        except RuntimeError:
+            pass
         return [edge for edge in edges if edge[1] is not None]
 
     def native_holders(self, obj: Any, hidden_edges_in: int) -> int:

@@ -107,7 +107,7 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
     has_action = bool(diagnosis.action and (diagnosis.changes or diagnosis.kind == "garbage"))
     for device, nbytes in _sizes(evidence, diagnosis).items():
         buffers = [node for node in diagnosis.buffers or () if heap.buffers[node].device == device]
-        buffers.sort(key=lambda node: (-heap.buffers[node].nbytes, node))
+        buffers.sort(key=lambda node: (-heap.buffers[node].nbytes / heap.count([node]), node))
         dates: Counter[tuple[int | None, int | None]] = Counter()
         for node in buffers:
             dates[births[node].first, births[node].last] += heap.buffers[node].nbytes

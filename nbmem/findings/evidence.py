@@ -175,6 +175,15 @@ class Evidence(Inventory):
             cell for cell, nbytes in made.items() if cell is not None and nbytes * 50 * len(made) >= total
         }
 
+    def cells_that_added_to(self, nodes: Iterable[int]) -> set[int]:
+        """For containers that were too long for tracking to date their items."""
+        return set[int]().union(*(self._additions.get(node, ()) for node in nodes))
+
+    @cached_property
+    def _additions(self) -> dict[int, tuple[int, ...]]:
+        known = (each for usage in self.history.names.values() for each in usage.lengths.items())
+        return {self.heap.index[key]: cells for key, (_, cells) in known if key in self.heap.index}
+
     def survivor_of(self, departure: Departure) -> int | None:
         """The node of the object that a name used to have, if that is still alive."""
         value = departure.value

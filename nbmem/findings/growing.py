@@ -81,7 +81,7 @@ def _growing_containers(evidence: Evidence, root: int) -> Iterator[int]:
         if node in heap.readers or node in evidence.optimizers or node in tables or _is_bounded(obj):
             continue
         items = [kid for kid in dict.fromkeys(heap.kids[node]) if kid in heap.masks]
-        if _can_grow(evidence, node) and len(items) >= _FEWEST_RUNS:
+        if _can_grow(evidence, node) and heap.count(items) >= _FEWEST_RUNS:
             made = [
                 evidence.cells_that_made(reach([item], heap.kids, avoid=evidence.graph_nodes))
                 for item in items
@@ -92,6 +92,7 @@ def _growing_containers(evidence: Evidence, root: int) -> Iterator[int]:
                 and len(items) == len(cells)
                 and all(type(key) is str for key in dict.keys(obj))
             )
+            cells |= evidence.cells_that_added_to([node])
             if len(cells) >= _FEWEST_RUNS and not is_named_by_hand:
                 yield node
                 continue

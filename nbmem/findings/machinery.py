@@ -44,7 +44,7 @@ def machinery(evidence: Evidence) -> Iterator[Diagnosis]:
             path=evidence.paths.to(nodes[0]),
             idle=evidence.idle(nodes),
             departure=next(departures, None),
-            cells=len(evidence.cells_that_made(buffers)),
+            cells=len(evidence.cells_that_made(buffers) | evidence.cells_that_added_to(behind & above)),
         )
         if found := rule(evidence, gate):
             found.summary += told(gate.departure)

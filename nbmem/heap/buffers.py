@@ -71,9 +71,8 @@ def _between(held: list[tuple[int, int]], address: int, nbytes: int) -> list[int
     return [node for _, node in held[first:end]]
 
 
-def resolve(walk: Walk, lenders: dict[int, int], malloc_is_readable: bool) -> dict[int, Buffer]:
-    """A buffer for each node that has memory of its own."""
-    extents = {node: extent for node, extent in walk.extents.items() if node not in lenders}
+def resolve(extents: dict[int, Extent], malloc_is_readable: bool) -> dict[int, Buffer]:
+    """By node. None of `extents` may lie inside another."""
     borrowed = any(not extent.own and extent.device == "cpu" for extent in extents.values())
     address_space = mappings.read() if borrowed else []
     return {node: _buffer(extent, address_space, malloc_is_readable) for node, extent in extents.items()}

@@ -10,27 +10,32 @@ import gc
 import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import chain, compress, filterfalse, islice, repeat, starmap, tee
+from itertools import chain, compress, filterfalse, islice, repeat, tee
 from typing import Any
 
 from nbmem.heap import inert, patience
 
 _FEW = 24  # `gc.get_referrers` slows down with each target; beyond this many, one set lookup is faster
 _FEW_CLASSES = 60
+_HUGE = 500_000
 _UNTRACKED_CONTAINERS = frozenset(map(id, (dict, tuple)))
 
 
-def _select(pipeline: Callable[[Iterable[Any], Iterable[Any]], Iterable[Any]], of: Any = iter) -> list[Any]:
-    """Run a lazy `pipeline` of built-in iterators over two copies of the stream `of(all tracked objects)`."""
+def _select(
+    pipeline: Callable[[Iterable[Any], Iterable[Any]], Iterable[Any]],
+    of: Callable[[list[list[Any]]], Iterable[Any]] = chain.from_iterable,
+    generations: tuple[int | None, ...] = (None,),
+) -> list[Any]:
+    """Run a lazy `pipeline` of built-in iterators over two copies of the stream `of(lists of objects)`."""
     everything: list[list[Any]] = []
     copies: list[Iterator[Any]] = []
     found: list[Any] = []
     # `tee` keeps its last few items. If those were these very iterators, the cycle would keep the others.
     padding = repeat(None, 256)
     steps = chain(
-        map(everything.append, starmap(gc.get_objects, [()])),
+        map(everything.append, map(gc.get_objects, generations)),
         # Only now, or the list would have `tee`'s buffer, and through it all that has passed.
-        map(copies.extend, map(tee, [chain(of(chain.from_iterable(everything)), padding)])),
+        map(copies.extend, map(tee, [chain(of(everything), padding)])),
         map(found.extend, [pipeline(*(chain.from_iterable(islice(copies, n, n + 1)) for n in (0, 1)))]),
         map(operator.methodcaller("clear"), [copies, everything]),
     )
@@ -58,6 +63,11 @@ def instances(classes: Mapping[int, Any]) -> list[Any]:
     return list(_of_type(found, found, classes))
 
 
+def young_instances(classes: Mapping[int, Any]) -> list[Any]:
+    """Those among the last few thousand objects to be made, which the collector lists apart."""
+    return _select(lambda objects, again: _of_type(objects, again, classes), generations=(0, 1))
+
+
 def referrers(targets: list[Any]) -> list[Any]:
     """The objects that the collector knows to refer to one of `targets`."""
     if len(targets) <= _FEW:
@@ -75,22 +85,25 @@ def referrers(targets: list[Any]) -> list[Any]:
 
 
 def untracked(
-    type_ids: Collection[int], choose: Callable[[list[Any]], list[Any]]
+    type_ids: Collection[int], choose: Callable[[list[Any]], list[Any]], known: list[Any]
 ) -> tuple[list[Any], list[Any]]:
     """Instances that the collector does not list, such as arrays, and the unlisted containers around them.
 
     CPython stops tracking a dict or tuple that holds only such things, and `referrers` then misses it.
-    `choose` picks the instances that are wanted.
+    `choose` picks the instances that are wanted. Huge lists among the `known` objects are not copied.
     """
     wanted = {*type_ids, *_UNTRACKED_CONTAINERS}
+    huge = [obj for obj in known if (type(obj) is list or type(obj) is tuple) and len(obj) > _HUGE]
+    left_out = dict.fromkeys(map(id, huge))
+
+    def unlisted(lists: list[list[Any]]) -> Iterator[Any]:
+        holders: Iterator[Any] = chain.from_iterable(lists)
+        if huge:
+            holders = map(left_out.get, map(id, chain.from_iterable(lists)), holders)
+        return filterfalse(gc.is_tracked, chain.from_iterable(chain(map(gc.get_referents, holders), huge)))
 
     patience.checkpoint()
-    level = _select(
-        lambda objects, again: _of_type(objects, again, wanted),
-        of=lambda everything: filterfalse(
-            gc.is_tracked, chain.from_iterable(map(gc.get_referents, everything))
-        ),
-    )
+    level = _select(lambda objects, again: _of_type(objects, again, wanted), of=unlisted)
     found: list[Any] = []
     levels: list[list[Any]] = []
     while level and len(levels) < 6:

@@ -100,6 +100,8 @@ class Crowd:
 class Reader:
     """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
 
+    effort = 1  # how long reading an object takes, compared with a tensor
+
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         """(step in a path, child) for each reference that is held in C or C++."""
         return []

@@ -6,7 +6,7 @@ import operator
 import sys
 import time
 import types
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from gc import get_referents
 from itertools import chain, compress, repeat
@@ -48,6 +48,7 @@ class Walk(Unwalked):
         self.boundaries = boundaries
         self.user_modules = user_modules
         self.budget = budget  # how many more references may be looked at
+        self.tolls = 0, 0  # charged on top for each node, and for each that has a reader
         self.ignores_empty = False  # every torch module has a dozen empty containers
         self.deadline = float("inf")  # by `time.monotonic`
         self.gather: Callable[[list[Any]], list[Crowd] | None] | None = None
@@ -59,7 +60,7 @@ class Walk(Unwalked):
         self._after_drain = after_drain  # gets the first new node, and runs even after an interrupt
         self._kinds: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
         self._edges_in: Counter[int] = Counter()
-        self._hidden_in: Counter[int] = Counter()
+        self._hidden_in: dict[int, int] = defaultdict(int)
 
     def add(self, obj: object, always: bool = False) -> int | None:
         """The node of `obj`, or None if it is not worth one. Call `drain` to walk on from it."""
@@ -98,67 +99,69 @@ class Walk(Unwalked):
         return inert.class_module(cls) not in self.user_modules and inert.is_importable(cls)
 
     def drain(self) -> None:
-        objects, kids, add, first = self.objects, self.kids, self.add, len(self.kids)
-        kind_of, node_of = self._kinds.get, self.index.get
+        """Every cell waits for this loop, so it keeps to local variables and few calls."""
+        objects, kids, readers, add, first = self.objects, self.kids, self.readers, self.add, len(self.kids)
+        kind_of, node_of, boundaries = self._kinds.get, self.index.get, self.boundaries
+        ignores_empty = self.ignores_empty
         try:
             while (node := len(kids)) < len(objects):
                 if not node % 64:
                     patience.checkpoint()
                     self.budget = self.budget if time.monotonic() < self.deadline else 0
-                found = []
-                for obj in self._referents(node):  # the common cases of `add` come first, to save a call
-                    kid = node_of(id(obj))
-                    if kid is None:
-                        kind = kind_of(id(type(obj)))
-                        if kind is _LEAF or (kind is _CONTAINER and self.ignores_empty and not obj):
+                found: list[int] = []
+                referents = self._referents(objects[node])
+                for obj in referents or ():  # the common cases of `add` come first
+                    if (kid := node_of(key := id(obj))) is None:
+                        if key in boundaries or (kind := kind_of(id(type(obj)))) is _LEAF:
                             continue
-                        kid = add(obj)
-                    if kid is not None:
-                        found.append(kid)
+                        if (ignores_empty and kind is _CONTAINER and not obj) or (kid := add(obj)) is None:
+                            continue
+                    found.append(kid)
                 kids.append(found)
-                if node in self.readers and node not in self.skipped:
-                    self._read(node)
+                if referents is None:
+                    self.skipped.add(node)  # whole, which leaves the budget for everything else
+                elif node in readers:
+                    self._read(node, readers[node], objects[node], found)
         finally:
             self._after_drain(self, first)
         self._edges_in.update(chain.from_iterable(kids[first:]))
 
-    def _referents(self, node: int) -> list[Any]:
-        obj = self.objects[node]
+    def _referents(self, obj: Any) -> list[Any] | None:
+        """None if the budget does not cover them."""
+        cls, budget = type(obj), self.budget
+        referents: list[Any] | None
         if id(obj) in self.boundaries:
             return []
-        referents: list[Any] | None = None
-        if self.budget > 0:
-            referents = self.thin_out(obj, get_referents) if self.thin_out else self._choose_among(obj)
-        if referents is None or len(referents) > self.budget:
-            self.skipped.add(node)  # whole, which leaves the budget for everything else
+        if budget <= 0:
+            return None
+        if self.thin_out:
+            referents = self.thin_out(obj, get_referents)
+        elif cls is list or cls is tuple:
+            referents = list(obj) if len(obj) <= _LONG else self._without_bulk(obj)
+        elif cls is Crowd:
             return []
-        self.budget -= len(referents)
+        elif id(cls) in _CONTAINER_TYPES and len(obj) > _C_SPEEDUP * budget:
+            return None
+        elif len(referents := get_referents(obj)) > _LONG:
+            referents = self._without_bulk(referents, is_copy=True)
+        if referents is None or len(referents) > self.budget:
+            return None
+        self.budget -= len(referents) + self.tolls[0]
         return referents
 
-    def _choose_among(self, obj: Any) -> list[Any] | None:
-        if type(obj) is list or type(obj) is tuple:
-            return list(obj) if len(obj) <= _LONG else self._without_bulk(obj)
-        if type(obj) is Crowd:
-            return []
-        if id(type(obj)) in _CONTAINER_TYPES and len(obj) > _C_SPEEDUP * self.budget:
-            return None
-        referents = get_referents(obj)
-        return referents if len(referents) <= _LONG else self._without_bulk(referents, is_copy=True)
-
-    def _read(self, node: int) -> None:
-        reader, obj, kids = self.readers[node], self.objects[node], self.kids[node]
+    def _read(self, node: int, reader: Reader, obj: Any, kids: list[int]) -> None:
         if extent := reader.extent(obj):
             self.extents[node] = extent
-        visible = set(kids)
         try:
             edges = reader.hidden_edges(obj)
         except RuntimeError:  # a half-made object; the audit will find whatever it holds pinned
             edges = []
-        self.budget -= 4 + len(edges)
+        self.budget -= 4 + len(edges) + self.tolls[1] * reader.effort
+        visible = set(kids) if kids else None
         for _, child in edges:
             if (kid := self.add(child)) is not None:
                 self._hidden_in[kid] += 1
-                if kid in visible:  # torch shows the collector some of its edges, some of the time
+                if visible and kid in visible:  # torch shows the collector some edges, some of the time
                     visible.remove(kid)
                 else:
                     kids.append(kid)
@@ -194,7 +197,7 @@ class Walk(Unwalked):
                     if is_copy:
                         items[at : at + len(chunk)] = repeat(None, len(chunk))
                     kept += self._as_crowds(chunk) if len(items) > _CHUNK else chunk
-                    if len(kept) > self.budget or time.monotonic() > self.deadline:
+                    if len(kept) * (1 + sum(self.tolls)) > self.budget or time.monotonic() > self.deadline:
                         return None
         return kept
 
@@ -243,7 +246,7 @@ class Walk(Unwalked):
         for node in range(len(objects)) if nodes is None else nodes:
             holders = sys.getrefcount(objects[node]) - own
             if node in self.readers:
-                holders += self.readers[node].native_holders(objects[node], self._hidden_in[node])
+                holders += self.readers[node].native_holders(objects[node], self._hidden_in.get(node, 0))
             if holders > self._edges_in[node]:
                 extra[node] = holders - self._edges_in[node]
         return extra

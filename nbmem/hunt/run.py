@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -105,8 +106,8 @@ class Run:
         if self._options.repeat > 1 or self._options.max_kept is not None:
             weights, in_ram = self._session.ask.look(weigh)
             if self._surplus is None:
-                self._surplus = SurplusMeter(in_ram)
-            elif surplus := self._surplus.after_cell(None, in_ram):
+                self._surplus = SurplusMeter(in_ram, math.inf)
+            elif surplus := self._surplus.after_cell(None, math.inf, in_ram):
                 beyond = surplus.gained - surplus.in_buffers
                 is_clear = abs(beyond) >= 16 * wording.MIB and (beyond < 0 or surplus.gained > 0)
                 self._outside_buffers = max(0, self._outside_buffers + beyond * is_clear)

@@ -202,7 +202,7 @@ class CellHooks:
         try:
             run.gains += self._diary.update(session.scope(), run.mentions, session.cell, record.seconds)
             history.cells[-1] = replace(record, _held=self._diary.holdings.sizes)
-            self._diary.note_surplus(session.cell)
+            self._diary.note_surplus(session.cell, record.seconds)
             self._release_undo_leftovers()
             if run.baseline:
                 render.show(session.ask.finish_tracking(run.baseline, record))

@@ -13,6 +13,8 @@ from nbmem.wording import MIB
 
 _THREAD_ARENA_ALIGNMENT = 64 * MIB
 _INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+_SECONDS_PER_CHUNK = 1e-7
+_free_chunks = 0  # at the last reading
 
 
 class _Info(ctypes.Structure):
@@ -25,12 +27,19 @@ def _libc() -> Any:
 
 
 def _info() -> _Info | None:
+    global _free_chunks
     mallinfo = getattr(_libc(), "mallinfo2", None)
     if mallinfo is None:
         return None
     mallinfo.restype = _Info
     info: _Info = mallinfo()
+    _free_chunks = info.ordblks + info.smblks
     return info if info.arena else None  # all zero when another malloc is preloaded
+
+
+def is_quick_after(cell_seconds: float) -> bool:
+    """Whether such a cell can afford a reading. It visits each free chunk, and each tensor leaves one."""
+    return _free_chunks * _SECONDS_PER_CHUNK <= max(0.004, cell_seconds / 200)
 
 
 def in_use() -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import types
 from collections import Counter
 from collections.abc import Iterable
@@ -13,12 +12,13 @@ from nbmem import lazy
 from nbmem.adapters.scope import Scope
 from nbmem.heap import inert
 from nbmem.history import History, Value
-from nbmem.meters import cuda, host, malloc
+from nbmem.tracking import strays
 from nbmem.tracking.bindings import Bindings
+from nbmem.tracking.growth import GrowthMeter
 from nbmem.tracking.holdings import Holdings
 from nbmem.tracking.mentions import Mentions
 from nbmem.tracking.surplus import SurplusMeter
-from nbmem.wording import KIB, MIB
+from nbmem.wording import KIB
 
 if TYPE_CHECKING:
     from nbmem.adapters import scan
@@ -30,16 +30,14 @@ else:
     short_walk, usage = lazy.Module("nbmem.tracking.touched"), lazy.Module("nbmem.tracking.usage")
     scan = lazy.Module("nbmem.adapters.scan")
 
-_BUDGET = 30_000  # references for each walk
-_BUDGET_PER_SECOND = 4_000  # more after a long cell, about 2% of its time
-_WORTH_A_CENSUS = 4 * MIB
+_BUDGET = 44_000  # references and tolls for each walk: about 20 ms, and enough for BERT-base with Adam
+_BUDGET_PER_SECOND = 35_000  # after a long cell, 2% of its time
+_MOST_BUDGET = 1_000_000
+_BUDGET_FOR_A_MODEL = 250_000  # once, since explaining `del model` takes knowing all of it
+_LEAST_BUDGET = 5_000
 _NOISE = 128 * KIB
 _MANY_BUFFERS = 150
 _NO_BUFFERS = (*inert.ATOMS, types.ModuleType, types.BuiltinFunctionType)
-
-
-def _memory_in_use() -> int:
-    return (malloc.in_use() or host.resident()) + sum(each.allocated for each in cuda.counters().values())
 
 
 class Diary:
@@ -51,9 +49,8 @@ class Diary:
         self._large: dict[
             str, inert.CodeNames
         ] = {}  # names that are slow to walk, and what their code mentions
-        self._stamped = 0  # bytes in known buffers, after the last walk
-        self._unfinished: dict[str, int | None] = {}  # names too large to walk, and since which cell
-        self._in_use = _memory_in_use()
+        self._tally = strays.Tally.take()
+        self._growth = GrowthMeter()
 
     def update(
         self, scope: Scope, mentions: Mentions, cell: int | None, seconds: float = 0
@@ -73,40 +70,46 @@ class Diary:
             and all(inert.is_exactly(each, inert.ATOMS) for each in values)
         ):
             return Counter()  # it cannot even have called a library
-        in_use, self._in_use = self._in_use, _memory_in_use()
-        growth = self._in_use - in_use
-        if not gone and growth < _WORTH_A_CENSUS and all(inert.is_exactly(v, _NO_BUFFERS) for v in values):
+        growth = self._growth.since_last(seconds)
+        if (
+            not gone
+            and growth < strays.WORTH_A_CENSUS
+            and all(inert.is_exactly(v, _NO_BUFFERS) for v in values)
+        ):
             return Counter()
 
         has_lost_a_model = any(name in self._large or self.history.names[name].value.role for name in gone)
         large = {} if has_lost_a_model else {name: self._large[name] for name in self._large.keys() - changed}
         with scan.holding_still():
-            budget = _BUDGET + _BUDGET_PER_SECOND * seconds
-            touched = short_walk.Touched(
-                scope, names, mentions, changed, budget, large, functools.partial(self._are_unchanged, growth)
+            freed = self.holdings.drop_freed()
+            are_unchanged = functools.partial(
+                self._are_unchanged, growth + sum(each.nbytes for each in freed)
             )
+            budget = min(max(_BUDGET, _BUDGET_PER_SECOND * seconds), _MOST_BUDGET)
+            touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
+            if budget < _BUDGET_FOR_A_MODEL and any(map(touched.has_model_in, touched.unfinished & changed)):
+                budget = _BUDGET_FOR_A_MODEL
+                touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
             self._forget_replaced_arrays(touched, cell)
-            new = self._date_touched(touched, cell)
-            old = usage.record(self.history, touched, gone, cell)
-            self._forget_lost_arrays(scope, touched.walk, old.values())
+            new = self._date_touched(touched, gone, cell)
             self.holdings.update(touched, gone)
+            old = usage.record(self.history, self.holdings, touched, gone, cell)
+            if self._forget_lost_arrays(scope, touched.walk, old.values()):
+                self.holdings.recount()
             self._note_large(touched, gone)
             unexplained = growth - sum(touched.walk.extents[node].nbytes for node in new)
-            if unexplained >= _WORTH_A_CENSUS and not self._unfinished:
-                self._date_strays(touched.walk, budget, cell)
-            self._stamped = self._stamped_bytes()
+            storages = sum(touched.walk.extents[node].watchable for node in new)
+            storages -= sum(each.watch is not None for each in freed)
+            self._date_strays(touched.walk, unexplained, storages, cell)
             return touched.gains(new)
 
-    def _stamped_bytes(self) -> int:
-        return sum(map(operator.itemgetter(1), list(self.history.births.stamps.values())))
-
-    def _are_unchanged(self, growth: int, walk: Walk, names: set[str]) -> bool:
+    def _are_unchanged(self, allocated: int, walk: Walk, names: set[str]) -> bool:
         """Whether these have lost no buffer, and `walk` has found all the new memory without them."""
         stamps = self.history.births.stamps
         found = sum(
             extent.nbytes for node, extent in walk.extents.items() if id(walk.objects[node]) not in stamps
         )
-        if growth + self._stamped - self._stamped_bytes() - found >= _NOISE:
+        if allocated - found >= _NOISE:
             return False
         return all(map(self.holdings.has_all_it_had, names))
 
@@ -118,30 +121,44 @@ class Diary:
             if is_large and not self.history.names[name].value.unwatched:  # an array's death goes unseen
                 self._large[name] = touched.called
 
-    def note_surplus(self, cell: int | None) -> None:
-        if surplus := self._surplus.after_cell(cell, self.holdings.in_ram):
+    def note_surplus(self, cell: int | None, seconds: float = 0) -> None:
+        if surplus := self._surplus.after_cell(cell, seconds, self.holdings.in_ram):
             self.history.surpluses.append(surplus)
 
-    def _date_touched(self, touched: Touched, cell: int | None) -> set[int]:
+    def _date_touched(self, touched: Touched, gone: set[str], cell: int | None) -> set[int]:
         """Stamp what the walk found, and return the nodes that are new."""
         births, walk, new = self.history.births, touched.walk, set()
         # What an earlier walk had no time for may be older than this cell.
-        resumed = touched.extents_of.keys() & self._unfinished.keys()
-        since = {node: self._unfinished[name] for name in resumed for node in touched.extents_of[name]}
+        unfinished = self.history.unfinished
+        inherited = [unfinished[name][0] for name in touched.used & unfinished.keys()]
+        oldest = min(inherited, key=lambda first: first or 0, default=cell)
+        resumed = touched.extents_of.keys() & unfinished.keys() - (gone - touched.used)
+        since = {node: unfinished[name][0] for name in resumed for node in touched.extents_of[name]}
         for node, extent in walk.extents.items():
             known = births.stamps.get(id(walk.objects[node]))
             span = since.get(node, cell), cell
             birth = births.stamp(walk.objects[node], extent.address, extent.nbytes, extent.watchable, span)
             if known is None or birth is not known.birth:
                 new.add(node)
-        still = (self._unfinished.keys() - resumed) & self._bindings.ids.keys() | touched.unfinished
-        self._unfinished = {name: self._unfinished.get(name, cell) for name in still}
+        spans = {
+            name: (unfinished[name][0] if name in resumed else oldest, cell) for name in touched.unfinished
+        }
+        self.history.unfinished = {
+            name: unfinished[name] for name in unfinished.keys() - resumed - gone
+        } | spans
         return new
 
-    def _date_strays(self, walk: Walk, budget: float, cell: int | None) -> None:
-        """Memory grew and no name explains it, so a library or a cycle may have new tensors."""
-        walk.budget = budget
-        scan.add_strays(walk)
+    def _date_strays(self, walk: Walk, unexplained: int, more_storages: int, cell: int | None) -> None:
+        """More memory and more tensors than the names explain: a library or a cycle has them."""
+        before, self._tally = self._tally, strays.Tally.take()
+        if unexplained < strays.WORTH_A_CENSUS or self.history.unfinished:
+            return
+        if self._tally.tensors - before.tensors <= more_storages:
+            return
+        walk.budget = max(walk.budget, _BUDGET)
+        strays.add_new(
+            walk, unexplained, self.history.births.stamps, self._tally.promotions != before.promotions
+        )
         for node, extent in walk.extents.items():
             if extent.watchable:
                 self.history.births.stamp(
@@ -160,12 +177,17 @@ class Diary:
             stamped = suspects & births.stamps.keys()
             births.forget_unwatched(key for key in stamped if births.stamps[key].birth.last != cell)
 
-    def _forget_lost_arrays(self, scope: Scope, walk: Walk, old: Iterable[Value]) -> None:
+    def _forget_lost_arrays(self, scope: Scope, walk: Walk, old: Iterable[Value]) -> bool:
         """Nothing reports an array's death, so look for those that have left their names."""
-        lost = {key for value in old for key in value.unwatched if key not in walk.index}
+        lost = set[int]().union(*(value.unwatched for value in old)).difference(walk.index)
         if lost:
-            search = scope.new_walk(_BUDGET)
+            lost.difference_update(*(each.value.unwatched for each in self.history.names.values()))
+        if lost:
+            search = scope.new_walk(max(walk.budget, _LEAST_BUDGET))
+            search.ignores_empty, search.tolls = walk.ignores_empty, walk.tolls
             for entry in scope.entries():
-                search.add(entry.slot.read())
+                if entry.path not in self._large and id(value := entry.slot.read()) not in walk.index:
+                    search.add(value)
             search.drain()
-            self.history.births.forget_unwatched(lost - search.index.keys())
+            self.history.births.forget_unwatched(lost.difference(search.index))
+        return bool(lost)

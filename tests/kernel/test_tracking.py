@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import needs_glibc
 from support.kernel import MIB, Kernel
 
 
@@ -39,14 +40,101 @@ def test_a_new_buffer_at_an_old_address_is_new(notebook, make):
     assert made_in(notebook)["c"] == again.count
 
 
-def test_too_much_to_walk_gives_a_range_and_never_a_wrong_cell(notebook):
-    start, end = notebook.cells("many = [torch.ones(8) for _ in range(20_000)]", "pass")
-    (row,) = notebook.value(
-        "[(h.cell, h.retained, h._made_in) for h in nbmem.report().holders if h.name == 'many']"
+def test_too_much_to_walk_gets_the_cells_that_touched_it(notebook):
+    dates = "{h.name: [h.retained, h._made_in] for h in nbmem.report().holders}"
+    _, once, first, last, _ = notebook.cells(
+        "pass",
+        "once = [torch.ones(8) for _ in range(20_000)]",
+        "twice = [torch.ones(8) for _ in range(10_000)]",
+        "twice += [torch.ones(8) for _ in range(10_000)]",
+        "pass",
     )
-    first, _, last = row[2].partition("-")
-    assert row[0] in (None, start.count) and row[1] == 20_000 * 32
-    assert int(first) <= start.count <= int(last or first) <= end.count + 1
+    assert notebook.value(dates) == {
+        "once": [20_000 * 32, str(once.count)],
+        "twice": [20_000 * 32, f"{first.count}-{last.count}"],
+    }
+
+
+def test_part_of_what_was_too_much_to_walk_is_not_taken_for_new(notebook):
+    made, _, _ = notebook.cells("rows = [torch.ones(8) for _ in range(20_000)]", "pass", "rows = rows[:50]")
+    (dates,) = notebook.value("[h._made_in for h in nbmem.report().holders if h.name == 'rows']")
+    assert dates.startswith(f"{made.count}-")
+
+
+@pytest.mark.parametrize("items", [600, 2000, 5000])
+@pytest.mark.parametrize(
+    ("setup", "target", "kind"),
+    [
+        ("kept = []", "kept", "growing"),
+        ("import collections; kept = collections.deque()", "kept", "growing"),
+        ("log = {'outputs': [], 'name': 'run'}", "log['outputs']", "growing"),
+        ("class Log:\n    kept = []\nlog = Log()", "log.kept", "class-attribute"),
+    ],
+)
+def test_a_growing_container_is_found_however_long(notebook, setup, target, kind, items):
+    notebook.cells(setup, *[f"{target}.extend(torch.ones(256) for _ in range({items}))"] * 3)
+    (finding,) = notebook.accusations()
+    assert (finding["kind"], finding["bytes"]) == (kind, 3 * items * 1024)
+    notebook.run(f"watch = weakref.ref({target}[-1].untyped_storage())")
+    number = notebook.run("%memreport").text.partition("SUSPECT  #")[2].split()[0]
+    notebook.run(f"%memclean {number} --no-undo")
+    assert notebook.value(f"[watch() is None, len({target})]") == [True, 0]
+
+
+@pytest.mark.parametrize(
+    "cell", ["rows[-1] = torch.ones(256)", "rows.append(rows.pop(0) + 1)", "rows.reverse()", "del rows[:100]"]
+)
+def test_a_long_list_that_changes_without_growing_is_fine(notebook, cell):
+    notebook.cells("rows = [torch.ones(256) for _ in range(5000)]", *[cell] * 5)
+    assert notebook.accusations() == []
+
+
+def test_a_dataset_that_only_long_cells_can_afford_to_walk_is_not_growing(notebook):
+    notebook.cells("import time; rows = []", *["rows += [torch.ones(256) for _ in range(750)]"] * 2)
+    for _ in range(2):
+        notebook.cells("rows[0] = torch.ones(256); time.sleep(2)", "rows[0] = torch.ones(256)")
+    assert notebook.accusations() == []
+
+
+def test_a_model_too_large_for_a_cells_budget_is_still_known_whole(notebook):
+    notebook.cells(
+        "model = nn.Sequential(*[nn.Sequential(nn.Linear(32, 32)) for _ in range(800)])",
+        "model[0][0].bias = nn.Parameter(torch.ones(32))",
+        "sys.modules['library'] = type(sys)('library'); sys.modules['library'].model = model",
+    )
+    deleted = notebook.run("del model")
+    why = notebook.run("%memwhy model").text
+    notebook.run("del sys.modules['library']")
+    assert f"cell {deleted.count}" in why and "library.model" in why
+    assert f"{800 * 33 * 32 * 4 / MIB:.1f} MiB" in why
+
+
+@pytest.mark.parametrize("between", ["pass", "gc.collect(1)", "gc.collect()"])
+def test_a_librarys_tensor_is_dated_whether_or_not_the_collector_ran(notebook, between):
+    _, made, *_ = notebook.cells(
+        "library = sys.modules['library'] = type(sys)('library'); old = mib(8)",
+        f"library.spare = mib(32); {between}",
+        "rows = [bytes(1000) for _ in range(20_000)]",
+        "pass",
+    )
+    found = made_in(notebook)
+    notebook.run("del sys.modules['library']")
+    assert found["library.spare"] == made.count
+
+
+@needs_glibc
+def test_cells_do_not_ask_malloc_while_that_is_slow():
+    with Kernel() as kernel:
+        kernel.cells(
+            "%load_ext nbmem\nimport torch, nbmem\nfrom nbmem.meters import malloc",
+            "asked, ask = [], malloc._info; malloc._info = lambda: asked.append(1) or ask()",
+            "asked.clear(); small = torch.ones(4)",
+        )
+        assert kernel.value("len(asked)") > 0
+        kernel.cells("rows = [torch.ones(4) for _ in range(200_000)]; del rows[::2]", "small = torch.ones(4)")
+        made = kernel.run("asked.clear(); large = torch.ones(2**22)")
+        assert kernel.value("len(asked)") == 0
+        assert made_in(kernel)["large"] == made.count
 
 
 def test_a_huge_dataset_does_not_blur_the_rest(notebook):
