@@ -247,8 +247,9 @@ class NodeReader(Reader):
 
 def protect_deep_graphs(walk: Walk, first: int) -> None:
     nodes = {node for node, reader in walk.readers.items() if node >= first and type(reader) is NodeReader}
-    if len(nodes) >= deep_graphs.STRETCH and calibration().node:
-        unfinished = {node for node in nodes if node in walk.skipped or node >= len(walk.kids)}
+    unfinished = {node for node in nodes if node in walk.skipped or node >= len(walk.kids)}
+    # Many short walks, each of the newest part of a graph, add up to a long one.
+    if (unfinished or len(nodes) >= deep_graphs.STRETCH) and calibration().node:
         inputs = {
             node: [] if node in unfinished else [kid for kid in walk.kids[node] if kid in nodes]
             for node in nodes

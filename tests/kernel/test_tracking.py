@@ -195,6 +195,16 @@ def test_tracking_alone_leaves_a_deep_graph_safe_to_free(notebook):
     assert notebook.value("'h' in globals()") is False
 
 
+def test_a_graph_that_tracking_only_ever_sees_a_little_of_is_safe_to_free():
+    with Kernel() as kernel:
+        kernel.cells(
+            "%load_ext nbmem\nimport torch; total = torch.zeros(1, requires_grad=True)",
+            "from nbmem.tracking import diary; diary._BUDGET = 8000",  # as if a model had used up the rest
+            *["for _ in range(200): total = total + 1"] * 250,
+        )
+        assert kernel.run("del total; print('alive')").stdout == "alive\n"
+
+
 def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook, monkeypatch):
     monkeypatch.setattr(notebook, "may_fail", True)
     first, *later = notebook.cells(
