@@ -9,6 +9,7 @@ from nbmem.heap.graph import Heap
 from nbmem.heap.terms import Buffer
 from nbmem.meters import cuda, host, malloc, nvml
 from nbmem.meters.allocator import Allocator
+from nbmem.meters.workers import added_ram
 from nbmem.readings import ByName
 from nbmem.records import CUDA_FIELDS, Device
 
@@ -29,7 +30,7 @@ def read_devices(heap: Heap, allocators: dict[str, Allocator]) -> ByName[Device]
 def _cpu(buffers: list[Buffer]) -> Device:
     used, live = host.resident(), sum(buffer.nbytes for buffer in buffers)
     # Pages that were never written are not resident, so `live` can exceed `used`.
-    rest, cached, workers = max(0, used - live), malloc.cached(), host.workers()
+    rest, cached, workers = max(0, used - live), malloc.cached(), added_ram()
     unknown = {}
     if cached is None:
         unknown["cached"] = "only glibc's malloc, from 2.33 on, tells what it keeps"

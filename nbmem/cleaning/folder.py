@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from nbmem import lazy
 from nbmem.errors import NbmemError
+from nbmem.meters import host
 
 if TYPE_CHECKING:
     import psutil
@@ -28,9 +29,8 @@ _ABANDONED_AFTER = 14 * 24 * 3600  # for the folders of other hosts, whose proce
 
 
 def _places(chosen: str) -> list[Path]:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.join("~", ".cache")
     usual = [
-        os.path.join(cache, "nbmem"),
+        str(host.cache_folder()),
         tempfile.gettempdir(),
         *(["/var/tmp"] if os.name == "posix" else []),
     ]

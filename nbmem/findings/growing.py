@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Iterator
 
 from nbmem import wording
 from nbmem.actions import changes
-from nbmem.adapters import arrays, models
+from nbmem.adapters import arrays, bounds, models
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence
 from nbmem.heap import inert
@@ -17,7 +16,6 @@ from nbmem.heap.walk import reach
 
 _FEWEST_RUNS = 3
 _IN_REAL_USE = 2  # cells that used it and added nothing: a dataset, however it was built
-_BOUND = re.compile(r"_*(capacity|max_?(len|length|size|items)|(buffer|memory)_size)")
 
 
 def growing(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -78,7 +76,12 @@ def _growing_containers(evidence: Evidence, root: int) -> Iterator[int]:
     waiting, seen = [root], {root}
     for node in waiting:
         obj = objects[node]
-        if node in heap.readers or node in evidence.optimizers or node in tables or _is_bounded(obj):
+        if (
+            node in heap.readers
+            or node in evidence.optimizers
+            or node in tables
+            or bounds.may_be_bounded(obj)
+        ):
             continue
         items = [kid for kid in dict.fromkeys(heap.kids[node]) if kid in heap.masks]
         if _can_grow(evidence, node) and heap.count(items) >= _FEWEST_RUNS:
@@ -104,14 +107,3 @@ def _can_grow(evidence: Evidence, node: int) -> bool:
     holds_layers = evidence.kid_in(node, evidence.modules) is not None
     is_container = inert.is_a(evidence.objects[node], (list, deque, set, dict))
     return is_container and not holds_layers and evidence.paths.dict_owner(node) is None
-
-
-def _is_bounded(obj: object) -> bool:
-    """A deque with a `maxlen`, or an object that knows its capacity, as a `Queue` or a replay buffer does."""
-    if inert.is_a(obj, deque):
-        return vars(deque)["maxlen"].__get__(obj) is not None
-    settings = dict.items(inert.instance_vars(obj))
-    return any(
-        type(key) is str and _BOUND.fullmatch(key) and type(value) is int and value > 0
-        for key, value in settings
-    )

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbmem import lazy
+from nbmem.meters import host
 from nbmem.meters.pressure import Line
 from nbmem.wording import MIB
 
@@ -36,7 +37,7 @@ _NEAR = 0.9
 
 
 def folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "nbmem", "crashes")
+    return host.cache_folder() / "crashes"
 
 
 def _lock(descriptor: int) -> bool:

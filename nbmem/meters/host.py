@@ -1,4 +1,4 @@
-"""RAM: this process's share, its limit, and its child processes."""
+"""The host: this process's share of its RAM, the limit, and where to keep files."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbmem import lazy
@@ -60,32 +61,5 @@ def advised_limit() -> int | None:
     return None
 
 
-def workers() -> int | None:
-    """RAM that child processes add to this one's, with shared pages counted once. None if it is hidden."""
-    try:
-        children = psutil.Process().children(recursive=True)
-    except (psutil.Error, OSError):
-        return None
-    if not children:
-        return 0
-    total, own = 0, _rollup(os.getpid())
-    for child in children:
-        try:
-            pages = _rollup(child.pid)
-            total += pages["Pss_Anon"] + pages["Pss_Shmem"] if pages else child.memory_full_info().uss
-        except psutil.NoSuchProcess:
-            continue
-        except (psutil.Error, OSError):
-            return None
-    # Forked children carry a share of this process's pages, which `resident` already counts in full.
-    return max(0, total - (own["Anonymous"] - own["Pss_Anon"] if own else 0))
-
-
-def _rollup(pid: int) -> dict[str, int]:
-    try:
-        with open(f"/proc/{pid}/smaps_rollup") as file:
-            rows = [line.split() for line in file][1:]
-    except OSError:
-        return {}
-    pages = {row[0].rstrip(":"): int(row[1]) * KIB for row in rows}
-    return pages if "Pss_Anon" in pages else {}
+def cache_folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "nbmem")

@@ -70,6 +70,25 @@ def _private_and_share(pid: int) -> tuple[int, int] | None:
     return None
 
 
+def _lent() -> int:
+    """The share of this process's pages that its forks carry, and that its resident size counts in full."""
+    anonymous, own_share = quick.figures(_rollup(os.getpid()), "Anonymous", "Pss_Anon")
+    return 0 if anonymous is None or own_share is None else anonymous - own_share
+
+
+def added_ram() -> int | None:
+    """What child processes add to this one's RAM, with shared pages counted once. None if it is hidden."""
+    try:
+        children, total = psutil.Process().children(recursive=True), 0
+        for child in children:
+            anonymous, shared = quick.figures(_rollup(child.pid), "Pss_Anon", "Pss_Shmem")
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += child.memory_full_info().uss if anonymous is None else anonymous + (shared or 0)
+    except (psutil.Error, OSError):
+        return None
+    return max(0, total - _lent()) if children else 0
+
+
 class Workers:
     """Weighing one takes about 15 ms a GiB, so samples take turns, and follow a cheap counter in between."""
 
@@ -145,9 +164,7 @@ class Workers:
 
     def _weigh_what_is_in_common(self) -> None:
         """Shares only add up when all were weighed with the same processes around."""
-        own = _rollup(os.getpid())
-        lent = quick.total(own, "Anonymous") - quick.total(own, "Pss_Anon")
-        self._in_common = max(0, sum(child.share for child in self._children.values()) - lent)
+        self._in_common = max(0, sum(child.share for child in self._children.values()) - _lent())
         self._summed_at = time.monotonic()
 
     def _weigh(self, pid: int) -> None:

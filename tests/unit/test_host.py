@@ -6,7 +6,7 @@ import multiprocessing
 import psutil
 import pytest
 
-from nbmem.meters import cgroup, host, malloc
+from nbmem.meters import cgroup, host, malloc, workers
 from support import needs_glibc, needs_linux
 from support.kernel import MIB
 
@@ -110,13 +110,13 @@ def test_workers_count_their_own_pages_and_not_the_shared_ones():
     context = multiprocessing.get_context("fork")
     shared = b"s" * (200 * MIB)
     ready, done = context.Barrier(3), context.Event()
-    before = host.workers()
+    before = workers.added_ram()
     children = [context.Process(target=_hold, args=(50 * MIB, ready, done)) for _ in range(2)]
     for child in children:
         child.start()
     try:
         ready.wait()
-        added = host.workers() - before
+        added = workers.added_ram() - before
     finally:
         done.set()
         for child in children:
