@@ -30,8 +30,19 @@ def _storage(tensor: Any) -> tuple[int, int]:
     """(address, bytes), or zeros if it has no plain storage."""
     if tensor is None or not tensors.is_strided(tensor):
         return 0, 0
-    extent = tensors.StorageReader().extent(tensors.field(tensor, "untyped_storage")())
+    return _place(tensors.field(tensor, "untyped_storage")())
+
+
+def _place(storage: Any) -> tuple[int, int]:
+    extent = tensors.StorageReader().extent(storage)
     return (extent.address, extent.nbytes) if extent else (0, 0)
+
+
+# Of a saved output, an older torch shows only the storage.
+_SAVED_KINDS: dict[type, Callable[[Any], tuple[int, int]]] = {
+    tensors.TensorReader: _storage,
+    tensors.StorageReader: _place,
+}
 
 
 def saved_activations(
@@ -44,8 +55,9 @@ def saved_activations(
     for node in sorted(nodes, key=lambda node: tensors.sequence_number(walk.objects[node])):
         layer = layer_of(node)
         for kid in walk.kids[node]:
-            if layer is not None and type(walk.readers.get(kid)) is tensors.TensorReader:
-                address, nbytes = _storage(walk.objects[kid])
+            weigh = _SAVED_KINDS.get(type(walk.readers.get(kid)))
+            if layer is not None and weigh:
+                address, nbytes = weigh(walk.objects[kid])
                 saved[layer] += nbytes * (address not in counted)
                 counted.add(address)
     return saved

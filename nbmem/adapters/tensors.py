@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbmem.adapters import deep_graphs
+from nbmem.adapters import deep_graphs, old_saved
 from nbmem.heap import inert
 from nbmem.heap.terms import Extent, Reader
 from nbmem.heap.walk import Walk
@@ -97,7 +97,7 @@ def sequence_number(node: Any) -> int:
 
 
 def can_read_saved_tensors() -> bool:
-    """Older versions can only unpack what a graph has saved, which may run the user's code."""
+    """Older versions hide what was saved through hooks, as checkpointing does. See `old_saved`."""
     return hasattr(inert.loaded("torch._C._autograd", "SavedTensor"), "data")
 
 
@@ -219,18 +219,33 @@ class NodeReader(Reader):
         fields = inert.class_vars(sys.modules["torch"]._C._FunctionBase if is_custom else cls)
         self._inputs = fields["next_functions"].__get__
         self._saved = [
-            (f" -> {name.removeprefix(SAVED)} saved by {self._name}", descriptor.__get__)
+            (
+                f" -> {name.removeprefix(SAVED)} saved by {self._name}",
+                descriptor.__get__,
+                fields.get(name.removeprefix("_raw")) or fields.get("saved_tensors"),
+            )
             for name, descriptor in fields.items()
             if name.startswith(SAVED)
         ]
+        self._is_old = not can_read_saved_tensors()
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         edges = [(" -> parameter", obj.variable)] if self._name == "AccumulateGrad" else []
-        for step, read in self._saved:
+        for step, read, unpacker in self._saved:
             try:
                 saved = read(obj)
-                for each in saved if type(saved) is tuple else (saved,):
-                    edges += (step, getattr(each, "data", None)), (step, getattr(each, "unpack_hook", None))
+                saved = saved if type(saved) is tuple else (saved,)
+                if self._is_old:
+                    edges += [
+                        (step, each)
+                        for each in old_saved.read(saved, functools.partial(unpacker.__get__, obj))
+                    ]
+                else:
+                    for each in saved:
+                        edges += (
+                            (step, getattr(each, "data", None)),
+                            (step, getattr(each, "unpack_hook", None)),
+                        )
             except RuntimeError:  # freed by backward()
                 continue
         try:  # noqa: SIM105 - `suppress` would take longer than the rest

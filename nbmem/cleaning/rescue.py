@@ -37,6 +37,7 @@ def rescues(evidence: Evidence, changes: list[Change], doomed: set[int], saved: 
     for frame in sorted((objects[node] for node in sorted(dying_frames)), key=rank):
         for name, value in frames.local_variables(frame).items():
             node = heap.index.get(id(value), -1)
-            if name != "self" and (node in labels or (node in data and frame.f_globals is namespace)):
+            is_variable = name != "self" and name.isidentifier()  # a generator expression has `.0`
+            if is_variable and (node in labels or (node in data and frame.f_globals is namespace)):
                 labels[node] = name
     return [Restore(label, objects[node]) for node, label in sorted(labels.items())]

@@ -135,8 +135,7 @@ class Keepsake:
                 for tensor, data, grad in group:
                     _put_back(tensor, data, grad, requires_grad)
             for tensor, version in self._versions:  # or a graph that awaits its backward would refuse it
-                with contextlib.suppress(AttributeError, TypeError):
-                    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+                _set_version(tensor, version)
         for generator, state in [*self._generators, *self._random]:
             _set_state(generator, state)
         torch.set_grad_enabled(self._is_grad_enabled)
@@ -211,6 +210,13 @@ def _refill(container: Any, base: Any, items: list[Any]) -> None:
             base.__delitem__(container, key)
     for key, value in items:
         base.__setitem__(container, key, value)
+
+
+def _set_version(tensor: Any, version: int) -> None:
+    for arguments in (((tensor,), (version,)), (tensor, version)):  # the second is torch 2.6's
+        with contextlib.suppress(AttributeError, TypeError):
+            torch._C._autograd._unsafe_set_version_counter(*arguments)
+            return
 
 
 def _put_back(tensor: Any, data: Any, grad: Any, requires_grad: bool) -> None:

@@ -74,6 +74,27 @@ def test_tensors_that_only_a_graph_holds(script):
     assert script.holders()["loss"].retained == 4
 
 
+@pytest.mark.parametrize("unpack", ["store.pop", "lambda key: store.pop(key)"])
+@pytest.mark.parametrize("operation", ["weight.sin()", "weight.exp()", "Square.apply(weight)"])
+def test_a_saved_tensors_hook_never_runs(script, operation, unpack):
+    script.run(f"""
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): ctx.save_for_backward(x); return x * x
+            @staticmethod
+            def backward(ctx, gradient): return 2 * ctx.saved_tensors[0] * gradient
+        store, weight = {{}}, mib(1).requires_grad_()
+        def pack(tensor): store[len(store)] = tensor.detach(); return len(store) - 1
+        with torch.autograd.graph.saved_tensors_hooks(pack, {unpack}):
+            loss = {operation}.sum()
+            nbmem.report()
+    """)
+    script.holders()
+    assert script.value("list(store)") == [0]
+    script.run("loss.backward()")
+    assert script.value("list(store)") == []
+
+
 def test_private_torch_attributes_are_still_there():
     import torch
 
