@@ -1,6 +1,6 @@
 """Measures nbmem beside its peers in real kernels, and prints ratios. See docs/performance.md.
 
-python benchmarks/run.py [reports] [cells] [loops] [load] [scale]
+python benchmarks/run.py [reports] [cells] [loops] [load] [scale] [history]
 """
 
 from __future__ import annotations
@@ -67,6 +67,27 @@ HEAPS = {  # what is added to BERT-base with Adam's state, and the target in fol
     "and 100,000 small tensors": ("rows = [torch.ones(4) for _ in range(100_000)]", 3.0),
     "and a buffer that a library holds": ("import logging; logging.cache = [{'x': torch.ones(2**24)}]", 6.0),
 }
+FORWARD = "model(torch.ones(1, 8, dtype=torch.long)).pooler_output.sum()"
+CELLS = {  # what comes first, and the cell
+    "reads BERT and Adam": ("import numpy, time", "model.training, optimizer.defaults"),
+    "changes them": ("pass", "optimizer.defaults; model.pooler.dense.weight.grad = torch.ones(768, 768)"),
+    "keeps a forward pass": ("pass", f"loss = {FORWARD}"),
+    "takes a step": ("pass", f"optimizer.zero_grad(); loss = {FORWARD}; loss.backward(); optimizer.step()"),
+    "makes 1,000 tensors": ("del loss", "rows = [torch.ones(4) for _ in range(1000)]"),
+    "makes 3,000 tensors": ("pass", "rows = [torch.ones(4) for _ in range(3000)]"),
+    "makes 3,000 arrays": ("pass", "rows = [numpy.ones(4) for _ in range(3000)]"),
+    "makes a deep graph": ("pass", "rows = sum([model.pooler.dense.bias[0]] * 20_000)"),
+    "gives a library a tensor": (
+        "import logging; del rows",
+        "logging.x = torch.ones(2**22), vars(logging).get('x')",
+    ),
+    "adds to 5 million lists": (HEAPS["and 5 million small lists"][0], "rows.append(torch.ones(2**21))"),
+    "adds to 100,000 tensors": (HEAPS["and 100,000 small tensors"][0], "rows.append(torch.ones(2**21))"),
+    "follows a million freed tensors": (
+        "rows = [torch.ones(4) for _ in range(10**6)]; rows = []",
+        "new = torch.ones(4)",
+    ),
+}
 LOOPS = {
     "training loop": "for _ in range(600): optimizer.zero_grad(); net(x).sum().backward(); optimizer.step()",
     "pure-Python loop": "total = 0\nfor n in range(40_000_000): total += n",
@@ -94,7 +115,7 @@ def has(module: str) -> bool:
 def row(work: str, value: float, unit: str, target: float | None = None, **beside: str) -> None:
     goal = "" if target is None else f"{'within' if value <= target else 'MISSES'} {target:g}{unit}"
     others = "; ".join(f"{name} {figure}" for name, figure in beside.items())
-    print(f"{work:<58}{f'{value:.2f}{unit}':>10}  {goal:<16}{others}", flush=True)
+    print(f"{work:<58}{f'{value:.{3 if target == 1.02 else 2}f}{unit}':>10}  {goal:<16}{others}", flush=True)
 
 
 def in_turns(runs: dict[str, tuple[Kernel, str]], times: int) -> dict[str, float]:
@@ -144,23 +165,21 @@ def cells() -> None:
             beside["ipyexperiments"] = f"{in_turns({'': (peer, 'n = 1')}, 10)[''] / took['plain']:.0f}x"
         row("A trivial cell", took["nbmem"] / took["plain"], "x", 1.25, **beside)
     with kernels(setups, BERT) as started:
-        for name, setup, cell in (
-            ("BERT and Adam", "pass", "model.training, optimizer.defaults;"),
-            ("it, and allocates", "pass", "model.training, optimizer.defaults; new = torch.ones(2**18)"),
-            (
-                "it, and changes it",
-                "pass",
-                "optimizer.defaults; model.pooler.dense.weight.grad = torch.ones(768, 768)",
-            ),
-            ("5 million lists", HEAPS["and 5 million small lists"][0], "len(rows);"),
-            ("100,000 tensors", HEAPS["and 100,000 small tensors"][0], "len(rows);"),
-            ("1,000 tensors", "rows = [torch.ones(4) for _ in range(1000)]", "len(rows);"),
-            ("a deep graph", "rows = sum([model.pooler.dense.bias[0]] * 20_000)", "rows.shape;"),
-        ):
+        for name, (setup, cell) in CELLS.items():
             for kernel in started.values():
                 kernel.run(setup)
-            took = in_turns({each: (kernel, cell) for each, kernel in started.items()}, 21)
-            row(f"Added to a cell that touches {name}", 1000 * (took["nbmem"] - took["plain"]), " ms", 25)
+            # Two processes differ by more than the target in a long cell, so each takes off its own time.
+            timed = f"start = time.perf_counter()\n{cell}\nprint(time.perf_counter() - start)"
+            around: dict[str, list[float]] = {each: [] for each in started}
+            inside = []
+            for _ in range(11):
+                for each, kernel in started.items():
+                    start = time.perf_counter()
+                    inside.append(float(kernel.run(timed).stdout))
+                    around[each].append(time.perf_counter() - start - inside[-1])
+            added = statistics.median(around["nbmem"]) - statistics.median(around["plain"])
+            target = round(max(25, 20 * statistics.median(inside)))
+            row(f"Added to a cell that {name}", 1000 * added, " ms", target)
 
 
 def loops() -> None:
@@ -169,24 +188,31 @@ def loops() -> None:
     for name, body in LOOPS.items():
         with kernel_with(SMALL_NET, f"def loop():\n{textwrap.indent(body, '    ')}", "loop()") as kernel:
 
-            def seconds(cell: str = "loop()", kernel: Kernel = kernel) -> float:
+            def seconds(cell: str = "loop()", kernel: Kernel = kernel) -> tuple[float, float]:
+                """As the front end sees it, and how much of that the loop's thread spent on the processor."""
                 time.sleep(0.7)  # the panel refreshes
-                return in_turns({"": (kernel, cell)}, 1)[""]
+                start = time.perf_counter()
+                busy = kernel.run(f"busy = time.thread_time()\n{cell}\nprint(time.thread_time() - busy)")
+                return time.perf_counter() - start, float(busy.stdout.split()[0])
 
-            pairs = []
-            for _ in range(9):
-                plain = seconds()
+            kernel.run("import time")
+            plain, tracked = [], []
+            for _ in range(15):
+                plain.append(seconds())
                 kernel.run("%load_ext nbmem\n%mempanel")
-                pairs.append((plain, seconds()))
+                tracked.append(seconds())
                 kernel.run("%unload_ext nbmem")
-            plain, beside = statistics.median(each for each, _ in pairs), {}
+            usual, beside = statistics.median(whole for whole, _ in plain), {}
             if has("memray"):
-                beside["memray"] = f"{seconds(memray) / plain:.2f}x"
+                beside["memray"] = f"{seconds(memray)[0] / usual:.2f}x"
             if has("ipyexperiments"):
                 kernel.run(IPYEXPERIMENTS)
-                beside["ipyexperiments"] = f"{seconds() / plain:.2f}x"
-            ratio = statistics.median(tracked / untracked for untracked, tracked in pairs)
+                beside["ipyexperiments"] = f"{in_turns({'': (kernel, 'loop()')}, 1)[''] / usual:.2f}x"
+            low, ratio, high = statistics.quantiles(a[0] / b[0] for a, b in zip(tracked, plain, strict=True))
+            beside["quartiles"] = f"{low:.2f} to {high:.2f}"
             row(f"A {name}, with the guard and the panel", ratio, "x", 1.02, **beside)
+            waits = [statistics.median(whole / busy for whole, busy in runs) for runs in (tracked, plain)]
+            row("  the same, per second of its own processor time", waits[0] / waits[1], "x", 1.02)
 
 
 def load() -> None:
@@ -225,15 +251,19 @@ def scale() -> None:
             times=f"{small:.1f} and {large:.1f} s",
             memory=memory,
         )
+
+
+def history() -> None:
     with kernels({"plain": "pass", "nbmem": "%load_ext nbmem"}, "import numpy") as started:
         runs = {name: (kernel, "x = numpy.ones(8)") for name, kernel in started.items()}
         early, _, late = (in_turns(runs, times) for times in (500, 9000, 500))
         ratios = [each["nbmem"] / each["plain"] for each in (early, late)]
-        row("The cost of cell 10,000 / that of the first", ratios[1] / ratios[0], "x")
+        added = {"added": " and ".join(f"{1000 * (e['nbmem'] - e['plain']):.1f} ms" for e in (early, late))}
+        row("The cost of cell 10,000 / that of the first", ratios[1] / ratios[0], "x", **added)
 
 
 SECTIONS: dict[str, Callable[[], None]] = {
-    each.__name__: each for each in (reports, cells, loops, load, scale)
+    each.__name__: each for each in (reports, cells, loops, load, scale, history)
 }
 
 if __name__ == "__main__":
