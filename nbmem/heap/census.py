@@ -37,13 +37,14 @@ def _select(
         # Only now, or the list would have `tee`'s buffer, and through it all that has passed.
         map(copies.extend, map(tee, [chain(of(everything), padding)])),
         map(found.extend, [pipeline(*(chain.from_iterable(islice(copies, n, n + 1)) for n in (0, 1)))]),
-        map(operator.methodcaller("clear"), [copies, everything]),
+        # Emptied, not just dropped: a list has the pipeline's iterators, and an unfinished one has the list.
+        map(list.clear, chain(everything, [copies, everything])),
     )
     try:
         deque(steps, maxlen=0)
         return [obj for obj in found if obj is not everything and obj is not found and obj is not copies]
     finally:
-        for each in (everything, copies, found):
+        for each in (*everything, everything, copies, found):
             each.clear()
 
 

@@ -64,6 +64,19 @@ def test_a_buffer_among_a_great_many_plain_lists_is_found_and_undone(notebook, n
     assert notebook.value("[len(rows), rows[77_777][1].nbytes]") == [200_000, 8 * MIB]
 
 
+def test_the_search_for_arrays_beside_a_huge_list_keeps_nothing_alive(notebook):
+    notebook.run("""
+        import sys, types
+        library = sys.modules['library'] = types.ModuleType('library')
+        rows, data, library.array = [None] * 600_000, mib(8), np.ones(2**21)
+        rows[77_777], watch = np.ones(2**20), weakref.ref(data)
+    """)
+    holders = notebook.value("{h.name: h.retained for h in nbmem.report().holders}")
+    is_freed = notebook.run("del data, library.array; print(watch() is None)").stdout == "True\n"
+    assert holders == {"library.array": 16 * MIB, "rows": 8 * MIB, "data": 8 * MIB}
+    assert is_freed
+
+
 def test_a_large_model_is_walked_again_when_it_may_have_changed(notebook):
     notebook.run("model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(100)]); model.table = mib(8)")
     read = notebook.run("out = model(torch.ones(64)).detach(); new = mib(1)").count
