@@ -68,7 +68,7 @@ class Births:
                 del self.stamps[key]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Value:
     """What a name was bound to when it was last walked."""
 
@@ -81,7 +81,7 @@ class Value:
     role: str  # "model", "optimizer" or ""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Usage:
     """A name's story. Times are ticks; see `History.tick`."""
 
@@ -117,8 +117,10 @@ class Surplus(NamedTuple):
     in_buffers: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class History:
+    """Its queues are bounded, and the rest goes with the names and buffers that it describes."""
+
     births: Births = field(default_factory=Births)
     cells: deque[Cell] = field(default_factory=lambda: deque(maxlen=MOST_CELLS))
     curves: deque[Curve] = field(default_factory=lambda: deque(maxlen=_MOST_CURVES))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from nbmem import wording
 from nbmem.adapters import tensors
 from nbmem.adapters.inventory import Inventory
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.paths import GARBAGE
-from nbmem.heap.terms import Kind, Owner
 from nbmem.history import Span
 from nbmem.readings import ByName
 from nbmem.records import Explanation, Holder, HoldingPath

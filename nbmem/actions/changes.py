@@ -15,8 +15,9 @@ from nbmem.adapters import arrays, tensors
 from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scope import UNDERSCORES
 from nbmem.heap import inert
+from nbmem.heap.owners import Kind
 from nbmem.heap.slots import MISSING, Slot
-from nbmem.heap.terms import Crowd, Cut, Kind, Root
+from nbmem.heap.terms import Crowd, Cut, Root
 
 
 @dataclass(eq=False)

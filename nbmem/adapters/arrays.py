@@ -67,7 +67,7 @@ def elements(array: Any) -> list[tuple[str, Any]]:
 
 
 class ArrayReader(Reader):
-    effort = 3
+    effort = 4
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         base = field(obj, "base")

@@ -11,7 +11,7 @@ from nbmem import wording
 from nbmem.adapters import arrays, models, tensors
 from nbmem.adapters.scan import Snapshot
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind
+from nbmem.heap.owners import Kind
 from nbmem.heap.walk import reach
 
 CONTAINERS = (list, dict, set, deque, tuple)

@@ -16,9 +16,10 @@ from nbmem.adapters import arrays, crowds, spelling, tensors
 from nbmem.adapters.scope import Scope
 from nbmem.heap import buffers, census, frames, inert
 from nbmem.heap.graph import Heap
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.paths import Paths
 from nbmem.heap.referrers import Climb
-from nbmem.heap.terms import Crowd, Kind, Owner
+from nbmem.heap.terms import Crowd
 from nbmem.heap.walk import Walk, reach
 from nbmem.history import Birth, History, Span
 from nbmem.meters import host, malloc

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbmem import lazy
 from nbmem.heap import frames, inert
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot, key_step
-from nbmem.heap.terms import Kind, Owner
 
 if TYPE_CHECKING:
     from nbmem.adapters import arrays, tensors
@@ -55,8 +55,10 @@ def _module_namespaces() -> list[int]:
     return _modules_seen[1]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Scope:
+    """Live objects, so it must not outlast the call that made it."""
+
     shell: Any
     namespace: dict[str, Any]
     caller: types.FrameType | None = None  # the function that called nbmem: its variables count as names

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import glob
 import os
 import re
 import shutil
@@ -24,7 +23,7 @@ else:
     psutil = lazy.Module("psutil")
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
-_NAME = re.compile(r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+")
+_NAME = r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+"
 _ABANDONED_AFTER = 14 * 24 * 3600  # for the folders of other hosts, whose processes cannot be seen
 
 
@@ -73,14 +72,17 @@ def _remove_own(folder: Path, pid: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _undo_folders(place: Path) -> list[Path]:
+    try:
+        return [place / name for name in os.listdir(place) if name.startswith("undo-")]
+    except OSError:
+        return []
+
+
 def sweep(chosen: str) -> None:
     """Remove the folders of kernels that were killed."""
-    for folder in (
-        Path(path)
-        for place in _places(chosen)
-        for path in glob.glob(os.path.join(glob.escape(str(place)), "undo-*"))
-    ):
-        name = _NAME.fullmatch(folder.name)
+    for folder in (each for place in _places(chosen) for each in _undo_folders(place)):
+        name = re.fullmatch(_NAME, folder.name)
         with contextlib.suppress(OSError):
             if name and (folder / ".nbmem").exists():
                 is_here = name["host"] == socket.gethostname()

@@ -16,8 +16,9 @@ from nbmem.errors import NbmemError, suggestion
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names
 from nbmem.findings.remedies import with_disposables
 from nbmem.heap import inert
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Cut, Kind, Owner, Root
+from nbmem.heap.terms import Cut, Root
 from nbmem.heap.walk import reach
 from nbmem.records import Finding, Holder
 from nbmem.survey import WHY_PARTIAL, Survey

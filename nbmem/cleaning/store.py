@@ -22,8 +22,8 @@ from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.streams import Progress
 from nbmem.errors import CannotSave, MemoryGuardError, NbmemError
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Kind, Owner
 from nbmem.records import Undo
 from nbmem.settings import Nbmem
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from nbmem import wording
 from nbmem.adapters import estimate
 from nbmem.findings.evidence import Diagnosis, Evidence
-from nbmem.heap.terms import Cut, Kind
+from nbmem.heap.owners import Kind
+from nbmem.heap.terms import Cut
 from nbmem.wording import size
 
 

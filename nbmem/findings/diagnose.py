@@ -23,7 +23,7 @@ from nbmem.findings import (
 from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding
 from nbmem.findings.remedies import with_disposables
 from nbmem.heap import patience
-from nbmem.heap.terms import Kind
+from nbmem.heap.owners import Kind
 from nbmem.holders import main_cell
 from nbmem.records import Action, Finding
 

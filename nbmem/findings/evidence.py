@@ -13,7 +13,8 @@ from nbmem.actions.changes import Change
 from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scan import Snapshot
 from nbmem.heap import inert
-from nbmem.heap.terms import Cut, Kind, Owner
+from nbmem.heap.owners import Kind, Owner
+from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
 from nbmem.history import Departure, History, Usage
 

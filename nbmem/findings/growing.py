@@ -11,7 +11,7 @@ from nbmem.adapters import arrays, bounds, models
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.walk import reach
 
 _FEWEST_RUNS = 3

@@ -11,7 +11,7 @@ from nbmem.actions import changes
 from nbmem.findings import remedies
 from nbmem.findings.evidence import DISPOSABLE, Diagnosis, Evidence, holding, names, told
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind
+from nbmem.heap.owners import Kind
 from nbmem.heap.walk import reach
 
 

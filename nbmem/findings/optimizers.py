@@ -9,7 +9,8 @@ from nbmem.actions import changes
 from nbmem.adapters import models, tensors
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
-from nbmem.heap.terms import Cut, Kind, Owner
+from nbmem.heap.owners import Kind, Owner
+from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
 from nbmem.history import Departure
 

@@ -10,7 +10,7 @@ from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.owners import Kind, Owner
 from nbmem.history import Departure
 
 

@@ -12,7 +12,7 @@ from nbmem.adapters import arrays, models, tensors
 from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings.evidence import Diagnosis, Evidence, told
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.walk import reach
 
 _OUTSIDE = (Kind.THREAD, Kind.LIBRARY, Kind.CYCLE, Kind.NATIVE)

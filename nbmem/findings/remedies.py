@@ -13,7 +13,7 @@ from nbmem.adapters import models, tensors
 from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings.evidence import Evidence, cut_of
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.walk import reach
 
 _MOST_EXAMINED = 8

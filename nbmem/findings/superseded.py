@@ -11,7 +11,7 @@ from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, holding, names
 from nbmem.heap import inert
-from nbmem.heap.terms import Kind, Owner
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.walk import reach
 
 _IDLE_MODEL = 5  # cells

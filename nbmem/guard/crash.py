@@ -145,7 +145,7 @@ def _files() -> Iterator[tuple[Path, float]]:
     """The user's own records with their ages, newest first."""
     ages = {}
     with contextlib.suppress(OSError):
-        for path in folder().glob("*.json"):
+        for path in (each for each in folder().iterdir() if each.suffix == ".json"):
             with contextlib.suppress(OSError):
                 status = path.lstat()
                 if stat.S_ISREG(status.st_mode) and (sys.platform == "win32" or status.st_uid == os.getuid()):

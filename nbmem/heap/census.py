@@ -38,7 +38,7 @@ def _select(
         map(copies.extend, map(tee, [chain(of(everything), padding)])),
         map(found.extend, [pipeline(*(chain.from_iterable(islice(copies, n, n + 1)) for n in (0, 1)))]),
         # Emptied, not just dropped: a list has the pipeline's iterators, and an unfinished one has the list.
-        map(list.clear, chain(everything, [copies, everything])),
+        map(operator.methodcaller("clear"), chain(everything, [copies, everything])),
     )
     try:
         deque(steps, maxlen=0)

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from nbmem.heap import cycles, inert, patience
-from nbmem.heap.terms import Buffer, Crowd, Cut, Kind, Owner, Root
+from nbmem.heap.owners import Kind, Owner
+from nbmem.heap.terms import Buffer, Crowd, Cut, Root
 from nbmem.heap.walk import Walk, invert, reach
 
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from nbmem.heap import inert, slots
 from nbmem.heap.graph import Heap
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Kind, Owner, Root
+from nbmem.heap.terms import Root
 
 _AWKWARD = (types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType)
 GARBAGE = Owner(Kind.CYCLE, "<garbage>")

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from nbmem.heap import census, frames, inert
 from nbmem.heap.buffers import link_borrowers
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot, attribute_step
-from nbmem.heap.terms import Kind, Owner
 from nbmem.heap.walk import Walk, invert, reach
 
 _MOST_PASSES = 40

@@ -31,7 +31,7 @@ _PLAIN_GETTERS: tuple[tuple[type, tuple[str, ...]], ...] = (
 )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Slot:
     """A dict's item, a list's or deque's position, a class's attribute, or the field that `key` names."""
 

@@ -13,8 +13,9 @@ from itertools import chain, compress, repeat
 from typing import Any
 
 from nbmem.heap import inert, patience
+from nbmem.heap.owners import Owner
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Crowd, CrowdReader, Extent, Owner, Reader, Root, Unwalked
+from nbmem.heap.terms import Crowd, CrowdReader, Extent, Reader, Root, Unwalked
 
 _LEAF, _PLAIN, _CONTAINER, _CLASS = Reader(), Reader(), Reader(), Reader()
 _CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))

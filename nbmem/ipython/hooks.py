@@ -37,8 +37,10 @@ def _running_count(shell: Any) -> int:
     return count if len(shell.history_manager.input_hist_raw) >= count else count - 1
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Run:
+    """The running cell."""
+
     info: Any
     looks: int
     gauge: Gauge

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import re
 import sys
 from typing import Any
 
@@ -37,8 +36,9 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 def figures(text: bytes, *names: str) -> list[int | None]:
     """The number after each name, in bytes, from lines like `RssAnon:  12 kB` or `active_file 4096`."""
-    found = (re.search(rb"\n%s:?\s+(\d+)( kB)?" % name.encode(), b"\n" + text) for name in names)
-    return [match and int(match[1]) * (1024 if match[2] else 1) for match in found]
+    text = b"\n" + text.replace(b":", b" ")
+    lines = (text.partition(b"\n%s " % name.encode())[2].partition(b"\n")[0].split() for name in names)
+    return [int(words[0]) * (1024 if b"kB" in words else 1) if words else None for words in lines]
 
 
 def total(text: bytes, *names: str) -> int:

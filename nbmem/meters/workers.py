@@ -21,8 +21,10 @@ else:
 _MOST_NEW_PIDS = 500  # to examine in one sample; beyond that a full scan is no slower
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Child:
+    """What the weighings of one process have shown."""
+
     name: str
     first: int | None = None  # private bytes at the first weighing
     private: int = 0

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from nbmem.cleaning.plan import make_plan
-from nbmem.heap.terms import Kind
+from nbmem.heap.owners import Kind
 from nbmem.holders import REMOVABLE
 from nbmem.meters import host
 from nbmem.meters.pressure import Line

@@ -10,7 +10,8 @@ from nbmem.adapters import layers, models
 from nbmem.adapters.inventory import CONTAINERS
 from nbmem.findings.evidence import Evidence
 from nbmem.heap import inert
-from nbmem.heap.terms import Cut, Kind
+from nbmem.heap.owners import Kind
+from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
 from nbmem.records import Layer
 

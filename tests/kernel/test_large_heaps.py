@@ -68,12 +68,12 @@ def test_the_search_for_arrays_beside_a_huge_list_keeps_nothing_alive(notebook):
     notebook.run("""
         import sys, types
         library = sys.modules['library'] = types.ModuleType('library')
-        rows, data, library.array = [None] * 600_000, mib(8), np.ones(2**21)
+        rows, data, library.cache = [None] * 600_000, mib(8), [np.ones(2**21)]
         rows[77_777], watch = np.ones(2**20), weakref.ref(data)
     """)
     holders = notebook.value("{h.name: h.retained for h in nbmem.report().holders}")
-    is_freed = notebook.run("del data, library.array; print(watch() is None)").stdout == "True\n"
-    assert holders == {"library.array": 16 * MIB, "rows": 8 * MIB, "data": 8 * MIB}
+    is_freed = notebook.run("del data, library.cache; print(watch() is None)").stdout == "True\n"
+    assert holders == {"library.cache": 16 * MIB, "rows": 8 * MIB, "data": 8 * MIB}
     assert is_freed
 
 
