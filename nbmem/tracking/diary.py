@@ -78,30 +78,43 @@ class Diary:
         ):
             return Counter()
 
+        budget = min(max(_BUDGET, _BUDGET_PER_SECOND * seconds), _MOST_BUDGET)
+        with (
+            scan.holding_still()
+        ):  # the walk is gone before this ends, so the collector never goes through it
+            return self._walk(scope, mentions, cell, changed, gone, growth, budget)
+
+    def _walk(
+        self,
+        scope: Scope,
+        mentions: Mentions,
+        cell: int | None,
+        changed: set[str],
+        gone: set[str],
+        growth: int,
+        budget: float,
+    ) -> Counter[tuple[str, str]]:
+        names = self._bindings.ids.keys()
         has_lost_a_model = any(name in self._large or self.history.names[name].value.role for name in gone)
         large = {} if has_lost_a_model else {name: self._large[name] for name in self._large.keys() - changed}
-        with scan.holding_still():
-            freed = self.holdings.drop_freed()
-            are_unchanged = functools.partial(
-                self._are_unchanged, growth + sum(each.nbytes for each in freed)
-            )
-            budget = min(max(_BUDGET, _BUDGET_PER_SECOND * seconds), _MOST_BUDGET)
+        freed = self.holdings.drop_freed()
+        are_unchanged = functools.partial(self._are_unchanged, growth + sum(each.nbytes for each in freed))
+        touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
+        if budget < _BUDGET_FOR_A_MODEL and any(map(touched.has_model_in, touched.unfinished & changed)):
+            budget = _BUDGET_FOR_A_MODEL
             touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
-            if budget < _BUDGET_FOR_A_MODEL and any(map(touched.has_model_in, touched.unfinished & changed)):
-                budget = _BUDGET_FOR_A_MODEL
-                touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
-            self._forget_replaced_arrays(touched, cell)
-            new = self._date_touched(touched, gone, cell)
-            self.holdings.update(touched, gone)
-            old = usage.record(self.history, self.holdings, touched, gone, cell)
-            if self._forget_lost_arrays(scope, touched.walk, old.values()):
-                self.holdings.recount()
-            self._note_large(touched, gone)
-            unexplained = growth - sum(touched.walk.extents[node].nbytes for node in new)
-            storages = sum(touched.walk.extents[node].watchable for node in new)
-            storages -= sum(each.watch is not None for each in freed)
-            self._date_strays(touched.walk, unexplained, storages, cell)
-            return touched.gains(new)
+        self._forget_replaced_arrays(touched, cell)
+        new = self._date_touched(touched, gone, cell)
+        self.holdings.update(touched, gone)
+        old = usage.record(self.history, self.holdings, touched, gone, cell)
+        if self._forget_lost_arrays(scope, touched.walk, old.values()):
+            self.holdings.recount()
+        self._note_large(touched, gone)
+        unexplained = growth - sum(touched.walk.extents[node].nbytes for node in new)
+        storages = sum(touched.walk.extents[node].watchable for node in new)
+        storages -= sum(each.watch is not None for each in freed)
+        self._date_strays(touched.walk, unexplained, storages, cell)
+        return touched.gains(new)
 
     def _are_unchanged(self, allocated: int, walk: Walk, names: set[str]) -> bool:
         """Whether these have lost no buffer, and `walk` has found all the new memory without them."""
