@@ -15,7 +15,7 @@ from nbmem.findings.evidence import Evidence, told
 from nbmem.guard import trend
 from nbmem.heap.frames import holding_nothing
 from nbmem.heap.paths import GARBAGE
-from nbmem.meters.pressure import nearest_that_kills
+from nbmem.meters.pressure import CHOSEN, nearest_that_kills
 from nbmem.readings import ByName, Cell
 from nbmem.records import Cleanup, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
 from nbmem.session import Session
@@ -59,7 +59,9 @@ class Operations:
                 return question(self._survey(subject, own_references, with_crowds))
 
     def _survey(self, subject: list[object] | None, own_references: int, with_crowds: bool) -> Survey:
-        room = nearest_that_kills(self._session.lines()).room
+        # A line of the user's may stand for a real limit, but not one that the kernel has outlived.
+        lines = (line for line in self._session.lines() if line.name != CHOSEN or line.room > 0)
+        room = nearest_that_kills(lines).room
         nbytes = min(self._session.settings.walk_memory, max(room * 2 // 3, _LEAST_WALK_MEMORY))
         budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds)
         snapshot = scan.scan(self._session.scope(), self._session.history, budget, subject, own_references)

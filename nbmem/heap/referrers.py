@@ -21,7 +21,7 @@ from nbmem.heap import census, frames, inert
 from nbmem.heap.buffers import link_borrowers
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot, attribute_step
-from nbmem.heap.walk import Walk, invert, reach
+from nbmem.heap.walk import Walk, invert, is_parsed_source, reach
 
 _MOST_PASSES = 40
 _RECURRING = 3
@@ -125,7 +125,7 @@ class Climb:
             if place := self._place_of(referrer):
                 self._add_roots(place, targets)
             elif (node := walk.index.get(id(referrer))) is None:
-                walk.add(referrer)
+                walk.add(referrer, always=is_parsed_source(type(referrer)))
             elif node < len(walk.kids):
                 self._add_skipped_edges(node, targets)
         walk.drain()

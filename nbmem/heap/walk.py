@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import operator
 import sys
 import time
@@ -175,7 +176,7 @@ class Walk(Unwalked):
             kind = _CONTAINER
         elif cls is Crowd:
             kind = CrowdReader()
-        elif issubclass(cls, (types.ModuleType, Unwalked)):
+        elif issubclass(cls, (types.ModuleType, Unwalked)) or is_parsed_source(cls):
             kind = _LEAF
         else:
             kind = self._reader_for(cls) or (
@@ -251,6 +252,11 @@ class Walk(Unwalked):
             if holders > self._edges_in[node]:
                 extra[node] = holders - self._edges_in[node]
         return extra
+
+
+def is_parsed_source(cls: type) -> bool:
+    """Each traceback that IPython prints leads to the parse trees of whole files, often 40,000 objects."""
+    return issubclass(cls, (ast.AST, inert.loaded("executing", "Source") or ()))
 
 
 def _classes_of(objects: list[Any]) -> dict[int, type]:

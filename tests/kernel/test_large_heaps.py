@@ -115,3 +115,24 @@ def test_a_report_works_when_memory_is_nearly_full(heap):
         kernel.cells("%load_ext nbmem", f"import numpy as np; data = np.ones(2**20); rows = {heap}")
         kernel.limit(40)
         assert "data" in kernel.run("%memreport").text
+
+
+def test_a_cleanup_does_not_spend_its_budget_on_the_source_that_a_traceback_shows(notebook, budget):
+    notebook.run("def fail(): data = mib(8); nn.Linear(3, 3)(data)")
+    notebook.run("gc.disable(); fail()", raises=True)  # the formatter's garbage leads to its parse trees
+    budget("walk_memory = '4MiB'")
+    outcome = notebook.run("%memclean --no-undo", raises=None)
+    notebook.run("gc.enable()")
+    assert "Freed 8.0 MiB" in outcome.text
+
+
+def test_a_cleanup_works_past_the_line_that_the_user_set(notebook):
+    notebook.run("rows = [(torch.ones(4)[1:], n) for n in range(30_000)]; data = mib(8)")
+    outcome = notebook.run("%memguard 100MiB\n%memclean data --no-undo", raises=None)
+    notebook.run("%memguard on")
+    assert "Freed 8.0 MiB" in outcome.text
+
+
+def test_a_buffer_in_a_parse_tree_still_has_its_holder(notebook):
+    notebook.run("import ast; rows = [ast.Expr(ast.Constant(mib(8)))]")
+    assert notebook.value(HOLDERS % "nbmem.report()") == {"rows": [8 * MIB, 8 * MIB]}
