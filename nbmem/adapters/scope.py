@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbmem import lazy
@@ -122,6 +124,26 @@ class Scope:
         yield from self._traceback()
         if self.shell is not None:
             yield from self._history()
+        yield from self._scripts_and_extras()
+
+    def values(self, but: Iterable[str]) -> list[object]:
+        """What `entries` hold, atoms aside, with no loop over the names that IPython adds for each cell."""
+        named = self.namespace.copy()
+        for name in but:
+            named.pop(name, None)
+        found = [*named.values()]
+        if self.shell is not None:
+            found += self._outputs().values()
+            found += self.shell.user_ns_hidden.values()
+            found += map(vars(self.shell.displayhook).get, UNDERSCORES)
+        found += (
+            e.slot.read() for e in (*self._traceback(), *self.last_outcome(), *self._scripts_and_extras())
+        )
+        is_atom = map(set(map(id, inert.ATOMS)).__contains__, map(id, map(type, found)))
+        return list(compress(found, map(operator.not_, is_atom)))
+
+    def _scripts_and_extras(self) -> Iterator[Entry]:
+        if self.shell is not None:
             for file, variables in self._scripts().items():
                 prefix = f"{_SHELL}._main_mod_cache{key_step(file)}"
                 owner = Owner(Kind.SCRIPT, f"%run {file}")

@@ -198,8 +198,8 @@ class Diary:
         if lost:
             search = scope.new_walk(max(walk.budget, _LEAST_BUDGET))
             search.ignores_empty, search.tolls = walk.ignores_empty, walk.tolls
-            for entry in scope.entries():
-                if entry.path not in self._large and id(value := entry.slot.read()) not in walk.index:
+            for value in scope.values(but=self._large):
+                if id(value) not in walk.index:
                     search.add(value)
             search.drain()
             self.history.births.forget_unwatched(lost.difference(search.index))
