@@ -27,7 +27,7 @@ from nbmem.tracking.gauge import Gauge
 from nbmem.wording import MIB, size
 
 Answer = TypeVar("Answer")
-_LEAST_WALK_MEMORY = 16 * MIB
+_LEAST_WALK_MEMORY = 32 * MIB
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ class Operations:
         # A line of the user's may stand for a real limit, but not one that the kernel has outlived.
         lines = (line for line in self._session.lines() if line.name != CHOSEN or line.room > 0)
         room = nearest_that_kills(lines).room
-        nbytes = min(self._session.settings.walk_memory, max(room * 2 // 3, _LEAST_WALK_MEMORY))
+        nbytes = min(self._session.settings.walk_memory, max(room // 2, _LEAST_WALK_MEMORY))
         budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds)
         snapshot = scan.scan(self._session.scope(), self._session.history, budget, subject, own_references)
         return Survey(

@@ -27,7 +27,7 @@ from nbmem.wording import KIB, MIB
 
 _WORTH_EXPLAINING = 256 * KIB  # each step of the backward walk is a pass over the whole heap
 _WORTH_A_SEARCH = 4 * MIB
-_BYTES_PER_REFERENCE = 120  # what a whole look takes, at its peak
+_BYTES_PER_REFERENCE = 300  # what a whole look takes at its peak: 220 to 540, by the kind of heap
 _WALKING_SHARE = 0.4  # of a look's time; the rest goes on what the walk has found
 
 

@@ -26,6 +26,7 @@ _HUGE = 20_000
 _MOST_STRETCHES, _SAMPLE = 128, 32
 _MOST_ITEMS = 512 * _CHUNK
 _DEEPEST_BARREN = 6
+_LEAST_PER_ITEM = 3  # references; items that wait to be walked take memory too
 _C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
 
 
@@ -199,7 +200,10 @@ class Walk(Unwalked):
                     if is_copy:
                         items[at : at + len(chunk)] = repeat(None, len(chunk))
                     kept += self._as_crowds(chunk) if len(items) > _CHUNK else chunk
-                    if len(kept) * (1 + sum(self.tolls)) > self.budget or time.monotonic() > self.deadline:
+                    if (
+                        len(kept) * max(_LEAST_PER_ITEM, 1 + sum(self.tolls)) > self.budget
+                        or time.monotonic() > self.deadline
+                    ):
                         return None
         return kept
 

@@ -12,7 +12,7 @@ HOLDERS = "{h.name: [h.retained, h.reachable] for h in %s.holders if h.name in (
 @pytest.fixture
 def budget(notebook):
     yield lambda setting: notebook.run(f"%config Nbmem.{setting}")
-    notebook.run("%config Nbmem.walk_seconds = 60\n%config Nbmem.walk_memory = '1GiB'")
+    notebook.run("%config Nbmem.walk_seconds = 60\n%config Nbmem.walk_memory = '2GiB'")
 
 
 @pytest.mark.parametrize("setting", ["walk_seconds = 0", "walk_memory = '1MiB'"])
@@ -108,19 +108,27 @@ def test_ctrl_c_during_a_walk_leaves_everything_as_it_was(notebook, command, che
 
 @needs_linux
 @pytest.mark.parametrize(
-    "heap", ["[[0.5] * 500 for _ in range(100_000)]", "[np.ones(4)[1:] for _ in range(400_000)]"]
+    ("heap", "room_in_mib"),
+    [
+        ("[[0.5] * 500 for _ in range(100_000)]", 40),
+        ("[np.ones(4)[1:] for _ in range(400_000)]", 40),
+        ("[np.ones(4)[1:] for _ in range(100_000)]", 150),
+        ("[slice([n]) for n in range(400_000)]", 150),
+        ("{n: {'a': np.ones(2)[1:]} for n in range(40_000)}", 150),
+        ("sum([__import__('torch').ones(1, requires_grad=True)] * 200_000)", 150),
+    ],
 )
-def test_a_report_works_when_memory_is_nearly_full(heap):
+def test_a_report_works_when_memory_is_nearly_full(heap, room_in_mib):
     with LimitedKernel() as kernel:
         kernel.cells("%load_ext nbmem", f"import numpy as np; data = np.ones(2**20); rows = {heap}")
-        kernel.limit(40)
+        kernel.limit(room_in_mib)
         assert "data" in kernel.run("%memreport").text
 
 
 def test_a_cleanup_does_not_spend_its_budget_on_the_source_that_a_traceback_shows(notebook, budget):
     notebook.run("def fail(): data = mib(8); nn.Linear(3, 3)(data)")
     notebook.run("gc.disable(); fail()", raises=True)  # the formatter's garbage leads to its parse trees
-    budget("walk_memory = '4MiB'")
+    budget("walk_memory = '10MiB'")
     outcome = notebook.run("%memclean --no-undo", raises=None)
     notebook.run("gc.enable()")
     assert "Freed 8.0 MiB" in outcome.text
