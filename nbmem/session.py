@@ -29,7 +29,7 @@ class Session:
         self.before_look: Callable[[], None] = lambda: None  # lets cell tracking catch up
         self.cell: int | None = None  # the execution count of the running cell
         self.looks = self.cleanups = 0
-        self.pressure, self.workers = Pressure(), Workers()
+        self.workers = Workers()
         self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         # While the extension is loaded, this turns a fault of nbmem's into one warning.
         self.guarded: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -41,6 +41,10 @@ class Session:
         from nbmem.operations import Operations
 
         return Operations(self)
+
+    @cached_property
+    def pressure(self) -> Pressure:
+        return Pressure()
 
     @cached_property
     def store(self) -> UndoStore:

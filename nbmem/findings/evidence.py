@@ -16,7 +16,8 @@ from nbmem.heap import inert
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
-from nbmem.history import Departure, History, Usage
+from nbmem.history import History
+from nbmem.names import Departure, Usage
 
 USER = (Kind.NAME, Kind.LOCAL)
 DISPOSABLE = (Kind.HISTORY, Kind.TRACEBACK, Kind.UNDO)  # what the safe cleanup may take

@@ -16,7 +16,7 @@ from nbmem.findings.evidence import Diagnosis, Evidence, holding, names
 from nbmem.heap import inert
 from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
-from nbmem.history import Departure
+from nbmem.names import Departure
 
 _MUTABLE = (list, dict, set, deque)
 _IDLE_CLOSURE = 3  # cells; a function may well wait a while for its first call

@@ -12,7 +12,7 @@ from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names,
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
-from nbmem.history import Departure
+from nbmem.names import Departure
 
 _IDLE_OPTIMIZER = 5  # cells
 

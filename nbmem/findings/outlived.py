@@ -11,7 +11,7 @@ from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
 from nbmem.heap import inert
 from nbmem.heap.owners import Kind, Owner
-from nbmem.history import Departure
+from nbmem.names import Departure
 
 
 def outlived(evidence: Evidence) -> Iterator[Diagnosis]:

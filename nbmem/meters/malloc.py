@@ -6,10 +6,15 @@ import ctypes
 import functools
 import mmap
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbmem.meters import mappings
+from nbmem import lazy
 from nbmem.wording import MIB
+
+if TYPE_CHECKING:
+    from nbmem.meters import mappings
+else:
+    mappings = lazy.Module("nbmem.meters.mappings")
 
 _THREAD_ARENA_ALIGNMENT = 64 * MIB
 _INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nbmem import lazy
 from nbmem.adapters.scope import Scope
 from nbmem.heap import inert
-from nbmem.history import History, Value
+from nbmem.history import History
 from nbmem.tracking import strays
 from nbmem.tracking.bindings import Bindings
 from nbmem.tracking.growth import GrowthMeter
@@ -23,6 +23,7 @@ from nbmem.wording import KIB
 if TYPE_CHECKING:
     from nbmem.adapters import scan
     from nbmem.heap.walk import Walk
+    from nbmem.names import Value
     from nbmem.tracking import touched as short_walk
     from nbmem.tracking import usage
     from nbmem.tracking.touched import Touched

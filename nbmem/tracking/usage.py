@@ -10,7 +10,8 @@ from operator import attrgetter, not_
 
 from nbmem.adapters import models
 from nbmem.heap import inert
-from nbmem.history import Departure, History, Lengths, Usage, Value
+from nbmem.history import History
+from nbmem.names import Departure, Lengths, Usage, Value
 from nbmem.tracking.holdings import Holdings
 from nbmem.tracking.touched import Touched
 

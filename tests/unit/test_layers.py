@@ -12,6 +12,7 @@ LAYERS = [
         "settings",
         "readings",
         "records",
+        "names",
         "history",
         "meters",
         "heap",
