@@ -95,6 +95,7 @@ class Scope:
     def new_walk(self, budget: float = float("inf")) -> walk.Walk:
         stops = {
             id(sys.modules),
+            id(inert.unlistable()),
             id(self.in_flight),
             *self.places(),
             *_module_namespaces(),

@@ -10,6 +10,7 @@ import gc
 import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, compress, filterfalse, islice, repeat, tee
 from typing import Any
 
@@ -52,6 +53,11 @@ def _of_type(objects: Iterable[Any], again: Iterable[Any], type_ids: Collection[
     return compress(objects, map(type_ids.__contains__, map(id, map(type, again))))
 
 
+def _listable(lists: list[list[Any]]) -> Iterator[Any]:
+    objects, broken = chain.from_iterable(lists), inert.unlistable()
+    return objects if broken is None else filter(partial(operator.is_not, broken), objects)
+
+
 def instances(classes: Mapping[int, Any]) -> list[Any]:
     """`classes` is by id."""
     patience.checkpoint()
@@ -82,7 +88,7 @@ def referrers(targets: list[Any]) -> list[Any]:
         return compress(objects, map(operator.not_, misses))
 
     patience.checkpoint()
-    return [obj for obj in _select(holding_one) if obj is not targets]
+    return [obj for obj in _select(holding_one, of=_listable) if obj is not targets]
 
 
 def untracked(
@@ -98,9 +104,9 @@ def untracked(
     left_out = dict.fromkeys(map(id, huge))
 
     def unlisted(lists: list[list[Any]]) -> Iterator[Any]:
-        holders: Iterator[Any] = chain.from_iterable(lists)
+        holders = _listable(lists)
         if huge:
-            holders = map(left_out.get, map(id, chain.from_iterable(lists)), holders)
+            holders = map(left_out.get, map(id, _listable(lists)), holders)
         return filterfalse(gc.is_tracked, chain.from_iterable(chain(map(gc.get_referents, holders), huge)))
 
     patience.checkpoint()

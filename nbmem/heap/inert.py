@@ -80,6 +80,15 @@ def loaded(module: str, *path: str) -> Any:
     return found
 
 
+def unlistable() -> object:
+    """The one object that `gc.get_referents` must never get, or None.
+
+    Up to Python 3.12.5 `_asyncio` lists iterators that it has freed. Dropping that list frees them again,
+    and the next collection never ends (CPython's gh-122695).
+    """
+    return sys.modules.get("_asyncio") if (3, 12) <= sys.version_info < (3, 12, 6) else None
+
+
 def is_importable(cls: type) -> bool:
     """Whether a module keeps this class for good, unlike one that was made inside a function."""
     if not class_flags(cls) & HEAP_TYPE:

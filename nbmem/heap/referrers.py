@@ -52,7 +52,7 @@ class Climb:
         self.walk = walk
         self.lenders: dict[int, int] = {}
         self._places = places  # by the id of the dict, and of the object that has it
-        self._ignored = {id(walk.objects), *ignored}
+        self._ignored = {id(walk.objects), id(inert.unlistable()), *ignored}
         self._rooted = {(id(root.slot.container), root.slot.key) for root in walk.roots if root.slot}
         self._passes_with: Counter[int] = Counter()  # by the id of a class
         self._class_names: dict[int, str] = {}  # by the id of the class's dict

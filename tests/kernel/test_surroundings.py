@@ -40,6 +40,22 @@ def test_threads_that_change_containers_and_build_tuples(notebook):
     assert notebook.value("errors") == []
 
 
+@pytest.mark.parametrize(
+    "look", ["%memreport", "keep_in_a_library()\n%memreport", "import _asyncio\n%memwhy _asyncio"]
+)
+def test_a_look_after_an_await_leaves_the_interpreter_sound(look):
+    with Kernel() as kernel:
+        kernel.run("""
+            %load_ext nbmem
+            import asyncio, gc, logging, numpy
+            def keep_in_a_library(): logging.kept = [[numpy.ones(2**17)] for _ in range(40)]
+            await asyncio.gather(*(asyncio.sleep(0.001) for _ in range(3)));
+        """)
+        kernel.run(look)
+        # With an iterator freed twice, a collection never ends, and two futures can get the same one.
+        assert kernel.value("[gc.collect(), len({*[iter(asyncio.Future()) for _ in range(300)]})][1]") == 300
+
+
 def test_forked_workers(notebook):
     notebook.run("""
         class Rows(torch.utils.data.Dataset):

@@ -25,6 +25,10 @@ _IS_READY = """() => {
     const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
     return kernel?.connectionStatus === "connected" && kernel.status === "idle";
 }"""
+_FINISHED_IN = """(seconds) => Promise.race([
+    window.finished,
+    new Promise((_, fail) => setTimeout(fail, 1000 * seconds, new Error("the cell timed out"))),
+])"""
 _START_CELL = """async (code) => {
     const app = window.jupyterapp, notebook = app.shell.currentWidget.content;
     notebook.model.sharedModel.addCell({cell_type: "code", source: code, metadata: {trusted: true}});
@@ -132,7 +136,7 @@ class Tab:
 
     def finish(self, raises=False):
         """What the last cell printed."""
-        outputs = self.page.evaluate("window.finished")
+        outputs = self.page.evaluate(_FINISHED_IN, TIMEOUT)
         errors = [f"{each['ename']}: {each['evalue']}" for each in outputs if each["output_type"] == "error"]
         printed = "".join("".join(each.get("text", "")) for each in outputs)
         if bool(errors) != raises or "nbmem could not" in printed:
