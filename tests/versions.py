@@ -18,9 +18,9 @@ COLAB = (
     "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1 jupyter_client==7.4.9 "
     "psutil==5.9.5 matplotlib==3.10.0 numpy==2.1.3 torch==2.11.0"
 )
-# name: (Python, what is there before nbmem is installed)
+# name: (Pythons, of which the first one found is used; what is there before nbmem is installed)
 SETS = {
-    "newest": ("3.11", ""),
+    "newest": ("3.15 3.14 3.13", ""),
     "colab": ("3.13", COLAB),
     "python3.10": ("3.10", ""),
     "python3.12": ("3.12", ""),
@@ -31,13 +31,14 @@ SETS = {
 TEST_TOOLS = "hatchling hypothesis ipykernel nbclient pandas pytest pytest-xdist tqdm"
 
 
-def find_python(version: str) -> str:
+def find_python(*versions: str) -> str:
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     places = {pyenv, Path(sys.base_prefix).parent, ROOT / ".venvs" / "pythons"}
-    others = sorted(each for place in places for each in place.glob(f"{version}*/bin/python"))
-    for candidate in (shutil.which(f"python{version}"), *others):
-        if candidate and subprocess.run([candidate, "-c", ""], capture_output=True).returncode == 0:
-            return str(candidate)
+    for version in versions:
+        others = sorted(each for place in places for each in place.glob(f"{version}*/bin/python"))
+        for candidate in (shutil.which(f"python{version}"), *others):
+            if candidate and subprocess.run([candidate, "-c", ""], capture_output=True).returncode == 0:
+                return str(candidate)
     sys.exit(f"Python {version} was not found. Put python{version} on PATH, or install it with pyenv.")
 
 
@@ -47,16 +48,18 @@ def installed(python: Path) -> dict[str, str]:
 
 
 def passes(name: str, pytest_arguments: list[str]) -> bool:
-    version, pins = SETS[name]
+    versions, pins = SETS[name]
     folder = ROOT / ".venvs" / name
     python = folder / "bin" / "python"
-    subprocess.run([find_python(version), "-m", "venv", folder], check=True)
+    subprocess.run([find_python(*versions.split()), "-m", "venv", folder], check=True)
     install = [python, "-m", "pip", "install", "--quiet"]
     if pins:
         subprocess.run([*install, *pins.split(), *TEST_TOOLS.split()], check=True)
     before = installed(python)
     subprocess.run([*install, "-e", ROOT if pins else f"{ROOT}[test]"], check=True)
     after = installed(python)
+    used = [f"{each} {after[each]}" for each in ("torch", "ipython", "ipykernel", "ipywidgets")]
+    print(f"{name}:", subprocess.check_output([python, "-V"], text=True).strip(), *used, sep="  ", flush=True)
     if pins and (changed := [each for each in before.keys() - {"nbmem"} if after.get(each) != before[each]]):
         print(f"Installing nbmem changed {', '.join(changed)}.")
         return False
