@@ -48,14 +48,14 @@ def test_fragmentation_names_what_pins_it(notebook):
     assert "no automatic fix" in notebook.run("%memreport\n%memclean 1", raises=True).error
 
 
-def test_workspaces_raw_blocks_and_dlpack_views(notebook):
-    notebook.run("""
+def test_workspaces_raw_blocks_and_dlpack_views(start):
+    kernel = start(TORCH_CUBLAS_WORKSPACE_CACHE="1")  # torch 2.16 keeps workspaces only when asked to
+    kernel.run("""
         raw = torch.cuda.caching_allocator_alloc(30 * 2**20)
         view = torch.from_dlpack(mib(20)[1000:])
         torch.ones(64, 64, device='cuda').mm(torch.ones(64, 64, device='cuda'));
     """)
-    device, allocated = notebook.value("gpu(), torch.cuda.memory_allocated()")
-    notebook.run("torch.cuda.caching_allocator_delete(raw); torch._C._cuda_clearCublasWorkspaces()")
+    device, allocated = kernel.value("gpu(), torch.cuda.memory_allocated()")
     assert (device["live"], device["unattributed"]) == (20 * MIB, 30 * MIB)
     assert device["workspace"] == allocated - 50 * MIB > 0
 

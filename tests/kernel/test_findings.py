@@ -378,6 +378,8 @@ def test_leak(notebook, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy(notebook, name):
+    if name.startswith("scripted") and not notebook.value("hasattr(torch.jit, 'trace')"):
+        pytest.skip("this torch has no TorchScript")
     notebook.cells(HELPERS, *HEALTHY[name])
     assert notebook.accusations() == []
 
