@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbmem import lazy
@@ -128,7 +126,7 @@ class Scope:
         yield from self._scripts_and_extras()
 
     def values(self, but: Iterable[str]) -> list[object]:
-        """What `entries` hold, atoms aside, with no loop over the names that IPython adds for each cell."""
+        """What `entries` hold, atoms aside, without making an entry for each name that IPython adds."""
         named = self.namespace.copy()
         for name in but:
             named.pop(name, None)
@@ -140,8 +138,8 @@ class Scope:
         found += (
             e.slot.read() for e in (*self._traceback(), *self.last_outcome(), *self._scripts_and_extras())
         )
-        is_atom = map(set(map(id, inert.ATOMS)).__contains__, map(id, map(type, found)))
-        return list(compress(found, map(operator.not_, is_atom)))
+        atoms = set(map(id, inert.ATOMS))
+        return [value for value in found if type(value) is not str and id(type(value)) not in atoms]
 
     def _scripts_and_extras(self) -> Iterator[Entry]:
         if self.shell is not None:
