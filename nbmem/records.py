@@ -54,6 +54,7 @@ class Holder(Record):
     _shared_with: tuple[str, ...] = field(default=(), metadata=DISPLAY_ONLY)
     _type: str = field(default="", metadata=DISPLAY_ONLY)
     _used_in: int | None = field(default=None, metadata=DISPLAY_ONLY)
+    _is_weighed: bool = field(default=True, metadata=DISPLAY_ONLY, kw_only=True)
     # Changes when the name gets a new value. None for a holder that cleanup cannot remove.
     _binding: tuple[int, int] | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
 

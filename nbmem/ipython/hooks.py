@@ -237,8 +237,9 @@ class CellHooks:
             for name, change in record.change.items()
         )
         if max(*moved, gains.total()) >= threshold:
+            unweighed = self._diary.unweighed
             survivors = (
-                records.Holder(name, device, 0, nbytes, record.cell)
+                records.Holder(name, device, 0, nbytes, record.cell, _is_weighed=name not in unweighed)
                 for (name, device), nbytes in gains.most_common()
             )
             render.show(records.Tracked(record, tuple(survivors), ()))

@@ -71,8 +71,11 @@ def _outcome(tracked: Tracked) -> list[Block]:
     if any(finding.verdict != "cache" for finding in tracked.findings):
         return [Line(_run_line(tracked.run), "heading"), *survivors, *findings]
     parts = [_run_line(tracked.run)]
-    if large := [f"`{row.name}` {size(row.reachable)}" for row in rows if row.reachable >= wording.KIB * 64]:
-        parts.append(f"new in {wording.listing(large)}")
+    if large := [row for row in rows if row.reachable >= wording.KIB * 64]:
+        named = [
+            f"`{row.name}` {size(row.reachable)}" if row._is_weighed else f"`{row.name}`" for row in large
+        ]
+        parts.append(f"new in {wording.listing(named)}")
     if mapped := sum(row._mapped for row in tracked.survivors):
         parts.append(f"{size(mapped)} mapped from files")
     if cached := total(tracked.findings, "cache"):

@@ -31,8 +31,8 @@ else:
     short_walk, usage = lazy.Module("nbmem.tracking.touched"), lazy.Module("nbmem.tracking.usage")
     scan = lazy.Module("nbmem.adapters.scan")
 
-_BUDGET = 44_000  # references and tolls for each walk: about 20 ms, and enough for BERT-base with Adam
-_BUDGET_PER_SECOND = 35_000  # after a long cell, 2% of its time
+_BUDGET = 24_000  # references and tolls for each walk: about 15 ms
+_BUDGET_PER_SECOND = 20_000  # after a long cell, 2% of its time
 _MOST_BUDGET = 1_000_000
 _BUDGET_FOR_A_MODEL = 250_000  # once, since explaining `del model` takes knowing all of it
 _LEAST_BUDGET = 5_000
@@ -45,6 +45,7 @@ class Diary:
     def __init__(self, history: History) -> None:
         self.history = history
         self.holdings = Holdings(history.births)
+        self.unweighed: set[str] = set()  # names whose gain in the last walk may be too low or too high
         self._surplus = SurplusMeter(0)
         self._bindings = Bindings()
         self._large: dict[
@@ -147,6 +148,7 @@ class Diary:
         inherited = [unfinished[name][0] for name in touched.used & unfinished.keys()]
         oldest = min(inherited, key=lambda first: first or 0, default=cell)
         resumed = touched.extents_of.keys() & unfinished.keys() - (gone - touched.used)
+        self.unweighed = resumed | touched.unfinished
         since = {node: unfinished[name][0] for name in resumed for node in touched.extents_of[name]}
         for node, extent in walk.extents.items():
             known = births.stamps.get(id(walk.objects[node]))

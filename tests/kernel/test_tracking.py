@@ -205,6 +205,18 @@ def test_a_graph_that_tracking_only_ever_sees_a_little_of_is_safe_to_free():
         assert kernel.run("del total; print('alive')").stdout == "alive\n"
 
 
+def test_a_cells_line_gives_no_size_that_the_short_walk_could_not_weigh(notebook):
+    notebook.run("%memtrack on")
+    assert "new in `small` 4.0 MiB" in notebook.run("small = mib(4)").text
+    deep = notebook.run("h = torch.ones(2**10, requires_grad=True)\nfor _ in range(20_000): h = h.tanh()")
+    assert deep.text.endswith("new in `h`\n")
+    notebook.cells("h = h.detach()", "rows = [mib(2), [torch.ones(1) for _ in range(5000)]]")
+    notebook.run("rows[1].insert(0, mib(8))")
+    # The 8 MiB are seen for the first time now, and are not new.
+    assert notebook.run("del rows[1][1:]; rows.append(mib(16))").text.endswith("new in `rows`\n")
+    assert "new in `rows` 4.0 MiB" in notebook.run("rows.append(mib(4))").text
+
+
 def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook, monkeypatch):
     monkeypatch.setattr(notebook, "may_fail", True)
     first, *later = notebook.cells(
