@@ -5,6 +5,7 @@ In a notebook, run `%load_ext nbmem`. The names in `__all__` are the public API;
 
 from __future__ import annotations
 
+import gc
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -46,9 +47,15 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    from nbmem.ipython import extension
+    was_enabled = gc.isenabled()
+    gc.disable()  # importing makes no garbage, and each collection would go over the same new objects
+    try:
+        from nbmem.ipython import extension
 
-    extension.load(shell)
+        extension.load(shell)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from nbmem.errors import NbmemError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)?", re.IGNORECASE)
+_SIZE = r"(?i)(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)?"
 
 
 def size(nbytes: int | None) -> str:
@@ -27,7 +27,7 @@ def change(nbytes: int) -> str:
 
 def parse_size(text: str) -> int:
     """Read '512mb' or '1.5 GiB'. Every unit is a power of 1024, as in nvidia-smi and docker."""
-    match = _SIZE.fullmatch(text.strip())
+    match = re.fullmatch(_SIZE, text.strip())
     if not match:
         raise NbmemError(f"{text!r} is not a size. Write it like 512MiB or 1.5GiB.")
     power = "bkmgt".index((match[2] or "b").lower())

@@ -6,11 +6,16 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nbmem import lazy
 from nbmem.meters import cuda, host
-from nbmem.meters.cuda_trace import Trace
 from nbmem.readings import ByName, Cell, Curve
+
+if TYPE_CHECKING:
+    from nbmem.meters import cuda_trace
+else:
+    cuda_trace = lazy.Module("nbmem.meters.cuda_trace")
 
 INTERVAL = 0.02  # seconds
 _MOST_POINTS = 120
@@ -41,7 +46,7 @@ class Gauge:
         self._in_workers = 0
         self.guarded: Callable[[], Any] = lambda: contextlib.suppress(Exception)
         self.on_sample: Callable[[Gauge], None] | None = None  # runs on the sampler's thread
-        self._trace = Trace() if exact else None
+        self._trace = cuda_trace.Trace() if exact else None
         self._stopped, self._sampling = threading.Event(), threading.Lock()
         self._sampler = threading.Thread(target=self._sample, name="nbmem sampler", daemon=True)
         self._started = time.perf_counter()

@@ -173,7 +173,8 @@ def test_terminal_ipython(tmp_path):
 @pytest.mark.parametrize("setting", ["gc.freeze()", "gc.disable()"])
 def test_a_frozen_or_disabled_collector(notebook, setting):
     notebook.run(f"data = mib(4); rows = [mib(2)]; watch = weakref.ref(data.untyped_storage()); {setting}")
-    before = notebook.value("gc.isenabled()")
+    before = setting != "gc.disable()"
+    notebook.run("%reload_ext nbmem")
     assert retained(notebook, "rows") == 2 * MIB
     assert "Freed 4.0 MiB" in notebook.run("%memclean data").text
     assert notebook.value("[watch() is None, gc.isenabled(), gc.get_freeze_count() > 0]") == [
