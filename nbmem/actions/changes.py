@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbmem.actions.restores import IntoContainer, IntoGradient, IntoSlot, Restore
-from nbmem.adapters import arrays, tensors
+from nbmem.adapters import arrays, swapping, tensors
 from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scope import UNDERSCORES
 from nbmem.heap import inert
@@ -160,9 +160,9 @@ def stand_alone(inventory: Inventory, node: int, copy_values: bool, device: Any 
         detached = tensors.field(tensor, "detach")()
         return detached.to(device or detached.device, copy=True) if copy_values else detached
 
-    if tensors.can_swap(tensor):  # it keeps its identity, so this works inside tuples and closures too
+    if swapping.can_swap(tensor):  # it keeps its identity, so this works inside tuples and closures too
         edges = frozenset((node, kid) for kid in links | (storages if copy_values else set()))
-        change: Change | None = Change(Cut(edges=edges), lambda: tensors.swap(tensor, make()))
+        change: Change | None = Change(Cut(edges=edges), lambda: swapping.swap(tensor, make()))
     else:
         change = replace(inventory, node, make, () if copy_values else storages)
     if change and copy_values:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -287,15 +286,3 @@ def reader_for(cls: type) -> Reader | None:
     if is_builtin and {"next_functions", "register_prehook"} <= inert.class_vars(cls).keys():
         return NodeReader(cls, is_custom=False)
     return None
-
-
-def can_swap(tensor: Any) -> bool:
-    """Whether `swap` is safe: nothing in C++ may be pointing at the tensor."""
-    torch = sys.modules["torch"]
-    return type(tensor) is torch.Tensor and tensor._use_count() == 1 and not weakref.getweakrefs(tensor)
-
-
-def swap(tensor: Any, other: Any) -> None:
-    """Give `tensor` the contents of `other`. Every reference to it, and its attributes, stay valid."""
-    vars(other).update(vars(tensor))
-    sys.modules["torch"].utils.swap_tensors(tensor, other)
