@@ -5,7 +5,6 @@ In a notebook, run `%load_ext nbmem`. The names in `__all__` are the public API;
 
 from __future__ import annotations
 
-import gc
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -47,15 +46,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    was_enabled = gc.isenabled()
-    gc.disable()  # importing makes no garbage, and each collection would go over the same new objects
-    try:
+    from nbmem.heap import collector
+
+    with collector.paused():  # importing makes no garbage, and each collection would go over the same objects
         from nbmem.ipython import extension
 
         extension.load(shell)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import operator
 import sys
 import time
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 from nbmem.adapters import arrays, crowds, spelling, tensors
 from nbmem.adapters.scope import Scope
-from nbmem.heap import buffers, census, frames, inert
+from nbmem.heap import buffers, census, collector, frames, inert
 from nbmem.heap.graph import Heap
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.paths import Paths
@@ -55,14 +54,8 @@ class Budget(NamedTuple):
 @contextlib.contextmanager
 def holding_still() -> Iterator[None]:
     """Take and read snapshots inside this. A collection halfway would free what is being explained."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with tensors.quietly():
-            yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with collector.paused(), tensors.quietly():
+        yield
 
 
 def scan(

@@ -139,6 +139,7 @@ class Scope:
             e.slot.read() for e in (*self._traceback(), *self.last_outcome(), *self._scripts_and_extras())
         )
         atoms = set(map(id, inert.ATOMS))
+        # Most are the inputs' text, which the first test drops quickly.
         return [value for value in found if type(value) is not str and id(type(value)) not in atoms]
 
     def _scripts_and_extras(self) -> Iterator[Entry]:
