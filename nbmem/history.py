@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MOST_CELLS = 10_000
 _MOST_CURVES = 12
+_serials = itertools.count()  # A finding can outlast a reload, so a new history must not reuse a serial.
 Span = tuple[int | None, int | None]  # the first and the last of some cells
 
 
@@ -50,14 +51,13 @@ class Births:
         self.stamps: dict[int, Stamp] = {}
         self.span: Span = (None, None)  # the date for whatever is first seen now
         self.all_dated_in: int | None = None  # the cell of the last look that saw every buffer
-        self._serials = itertools.count()
 
     def stamp(
         self, obj: object, address: int, nbytes: int, watchable: bool, span: Span | None = None
     ) -> Birth:
         stamp = self.stamps.get(id(obj))
         if stamp is None or stamp[:2] != (address, nbytes):
-            birth = Birth(next(self._serials), *(span or self.span))
+            birth = Birth(next(_serials), *(span or self.span))
             # The callback is all C, so it cannot swallow a KeyboardInterrupt in the user's code.
             watch = weakref.ref(obj, functools.partial(self.stamps.pop, id(obj))) if watchable else None
             stamp = self.stamps[id(obj)] = Stamp(address, nbytes, birth, watch)

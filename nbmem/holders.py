@@ -13,7 +13,7 @@ from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.paths import GARBAGE
 from nbmem.history import Span
 from nbmem.readings import ByName
-from nbmem.records import Explanation, Holder, HoldingPath
+from nbmem.records import Explanation, Fingerprint, Holder, HoldingPath
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
 REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
@@ -134,7 +134,14 @@ def _row(inventory: Inventory, owner: Owner, device: str, tally: _Tally) -> Hold
         _type=type_name,
         _used_in=usage.used_in if usage else None,
         _binding=binding(inventory, owner),
+        _shown=fingerprint(inventory, owner) if owner.kind in REMOVABLE else None,
     )
+
+
+def fingerprint(inventory: Inventory, owner: Owner) -> Fingerprint:
+    """The description is part of it, since that has a container's length."""
+    description = inventory.describe(inventory.heap.roots_of[owner][0].node)
+    return inventory.fingerprint(inventory.buffers_by_owner[owner], [description])
 
 
 def binding(inventory: Inventory, owner: Owner) -> tuple[int, int] | None:

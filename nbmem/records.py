@@ -38,6 +38,19 @@ class Device(Record):
         return {name: getattr(self, name) for name in names}
 
 
+class Fingerprint(NamedTuple):
+    """The memory and the places that a finding or a holder was about when it was shown."""
+
+    serials: frozenset[int]  # of its buffers; see `Births`
+    buffers: int  # how many there were: a report gives one serial to a whole crowd
+    places: frozenset[str]
+
+    def covers(self, later: Fingerprint) -> bool:
+        """Whether `later` is about nothing that this did not show."""
+        unseen = later.buffers - len(later.serials & self.serials)
+        return unseen <= self.buffers - len(self.serials) and later.places <= self.places
+
+
 @dataclass(frozen=True)
 class Holder(Record):
     """A name or hidden place, on one device. `at_least` marks a `retained` that may be too low."""
@@ -57,6 +70,7 @@ class Holder(Record):
     _is_weighed: bool = field(default=True, metadata=DISPLAY_ONLY, kw_only=True)
     # Changes when the name gets a new value. None for a holder that cleanup cannot remove.
     _binding: tuple[int, int] | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
+    _shown: Fingerprint | None = field(default=None, metadata=DISPLAY_ONLY, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -95,11 +109,13 @@ class Finding(Result):
     _buffers: int = field(default=0, metadata=DISPLAY_ONLY)
     _subject: str = field(default="", metadata=DISPLAY_ONLY)
     _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer
+    _shown: Fingerprint | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
+    _oldest: int | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)  # a buffer's serial
 
     @property
-    def _identity(self) -> tuple[str, str]:
-        """Stays the same from one report to the next, while numbers and sizes change."""
-        return self.kind, self._subject
+    def _identity(self) -> tuple[str, str, int | None]:
+        """Stays the same from one report to the next, for as long as it is about the same memory."""
+        return self.kind, self._subject, self._oldest
 
 
 @dataclass(frozen=True, repr=False)

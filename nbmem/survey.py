@@ -43,7 +43,17 @@ class Survey:
         return {f"cuda:{index}": allocator for index, allocator in found.items()}
 
     def diagnosis_for(self, finding: Finding) -> Diagnosis | None:
-        return next((each for each in self.diagnoses if (each.kind, each.subject) == finding._identity), None)
+        """The one about the same memory. A name can be deleted twice, so its subject is not enough."""
+        alike = [each for each in self.diagnoses if (each.kind, each.subject) == finding._identity[:2]]
+        shown, births = finding._shown, self.evidence.snapshot.births
+        if shown is None or not shown.serials:
+            return next(iter(alike), None)
+
+        def overlap(buffers: Iterable[int]) -> int:
+            return sum(births[node].serial in shown.serials for node in buffers)
+
+        same = (each for each in alike if overlap(self.evidence.reached_by(each)))
+        return max(same, key=lambda each: overlap(each.buffers or ()), default=None)
 
     def report(self) -> Report:
         evidence = self.evidence

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,9 @@ from nbmem import wording
 from nbmem.adapters import arrays, models, tensors
 from nbmem.adapters.scan import Snapshot
 from nbmem.heap import inert
-from nbmem.heap.owners import Kind
+from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.walk import reach
+from nbmem.records import Fingerprint
 
 CONTAINERS = (list, dict, set, deque, tuple)
 SAVED_FOR_BACKWARD = "saved for backward"
@@ -57,6 +58,19 @@ class Inventory:
         """The buffers that a node leads to, other than by way of its class."""
         classes = self.where(lambda obj: inert.is_a(obj, type)) - {node}
         return reach([node], self.heap.kids, avoid=classes) & self.heap.buffers.keys()
+
+    @cached_property
+    def buffers_by_owner(self) -> dict[Owner, list[int]]:
+        """The buffers that each owner reaches."""
+        found: dict[Owner, list[int]] = defaultdict(list)
+        for mask, nodes in self.heap.buffers_by_mask.items():
+            for owner in self.heap.owners_in(mask):
+                found[owner] += nodes
+        return found
+
+    def fingerprint(self, buffers: Collection[int], places: Iterable[str]) -> Fingerprint:
+        serials = frozenset(self.snapshot.births[node].serial for node in buffers)
+        return Fingerprint(serials, self.heap.count(buffers), frozenset(places))
 
     def points_to_objects(self, node: int) -> bool:
         """An object array, such as a column of text: what it points to is not in its size."""

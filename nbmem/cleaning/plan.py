@@ -13,7 +13,7 @@ from nbmem.actions.changes import Change
 from nbmem.actions.restores import IntoSlot, Restore
 from nbmem.cleaning.rescue import rescues
 from nbmem.errors import NbmemError, suggestion
-from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names
+from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, places_of
 from nbmem.findings.remedies import with_disposables
 from nbmem.heap import inert
 from nbmem.heap.owners import Kind, Owner
@@ -84,18 +84,41 @@ def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
     what = f"Finding {finding.number} ({finding.action.label})" if finding.number else finding.action.label
     if diagnosis is None:
         plan.notes.append(f"{what} no longer applies, so it was left alone.")
-    elif finding.action.lossless > diagnosis.lossless or finding.safe > diagnosis.safe:
-        plan.notes.append(f"{what} would now remove more than was shown, so it was left alone.")
+    elif _takes_more(survey.evidence, diagnosis, finding):
+        plan.notes.append(
+            f"{what} would now remove more than was shown, so it was left alone. "
+            "Look at the new finding, and ask again."
+        )
     else:
         plan.add(diagnosis)
 
 
-def _is_as_shown(plan: Plan, evidence: Evidence, row: Holder) -> bool:
-    """A click may have waited for a cell that gave the name a new value."""
-    owners = (owner for owner in evidence.heap.owners if owner.name == row.name)
-    if any(holders.binding(evidence, owner) == row._binding for owner in owners):
+def _takes_more(evidence: Evidence, diagnosis: Diagnosis, finding: Finding) -> bool:
+    if (
+        finding.action and finding.action.lossless and not diagnosis.lossless
+    ) or finding.safe > diagnosis.safe:
         return True
-    plan.notes.append(f"`{row.name}` has changed since it was shown, so it was left alone.")
+    now = evidence.fingerprint(diagnosis.buffers or (), places_of(diagnosis.changes))
+    return bool(diagnosis.changes and finding._shown and not finding._shown.covers(now))
+
+
+def _is_as_shown(plan: Plan, evidence: Evidence, row: Holder) -> bool:
+    """A click may have waited for a cell that gave the name a new value, or added to the old one."""
+    owner = next((owner for owner in evidence.heap.owners if owner.name == row.name), None)
+    if owner is None and row.name not in evidence.snapshot.scope.namespace:
+        plan.notes.append(f"`{row.name}` is already gone.")
+        return False
+    is_same = owner is not None and holders.binding(evidence, owner) == row._binding
+    if owner and is_same and (row._shown is None or row._shown.covers(holders.fingerprint(evidence, owner))):
+        return True
+    holds = (
+        wording.size(evidence.heap.size(evidence.buffers_by_owner[owner]))
+        if owner
+        else "no tensors or arrays"
+    )
+    plan.notes.append(
+        f"`{row.name}` has changed since it was shown, and now holds {holds}, so it was left alone."
+    )
     return False
 
 

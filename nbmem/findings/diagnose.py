@@ -20,7 +20,7 @@ from nbmem.findings import (
     slices,
     superseded,
 )
-from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding
+from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding, places_of
 from nbmem.findings.remedies import with_disposables
 from nbmem.heap import patience
 from nbmem.heap.owners import Kind
@@ -105,6 +105,7 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
     """One for each device."""
     heap, births = evidence.heap, evidence.snapshot.births
     has_action = bool(diagnosis.action and (diagnosis.changes or diagnosis.kind == "garbage"))
+    shown = evidence.fingerprint(evidence.reached_by(diagnosis), places_of(diagnosis.changes))
     for device, nbytes in _sizes(evidence, diagnosis).items():
         buffers = [node for node in diagnosis.buffers or () if heap.buffers[node].device == device]
         buffers.sort(key=lambda node: (-heap.buffers[node].nbytes / heap.count([node]), node))
@@ -125,6 +126,8 @@ def findings_of(evidence: Evidence, diagnosis: Diagnosis) -> Iterator[Finding]:
             action=Action(diagnosis.action, diagnosis.lossless) if has_action else None,
             _buffers=heap.count(buffers),
             _subject=diagnosis.subject,
+            _shown=shown,
+            _oldest=min((births[node].serial for node in buffers), default=None),
             _stale=diagnosis.stale or diagnosis.kind in ("stale-model", "stale-optimizer", "optimizer-state"),
         )
 

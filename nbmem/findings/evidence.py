@@ -30,7 +30,7 @@ class Diagnosis:
 
     kind: str
     verdict: str
-    subject: str  # with `kind`, its identity from one report to the next
+    subject: str  # with `kind` and its memory, its identity from one report to the next
     summary: str
     advice: str
     action: str = ""
@@ -45,6 +45,18 @@ class Diagnosis:
 
 def cut_of(changes: Iterable[Change]) -> Cut:
     return Cut.join(*(change.cut for change in changes))
+
+
+def places_of(changes: Iterable[Change]) -> set[str]:
+    """What the changes edit. Outputs move from `_` to `__`, so they and tracebacks count by their kind."""
+    places = set()
+    for change in changes:
+        for root in change.cut.roots:
+            if root.owner.kind is not Kind.UNDO:
+                places.add(root.owner.kind.name if root.owner.kind in DISPOSABLE else root.path)
+        if not change.cut.roots:
+            places.update(restore.label for restore in change.restores or ())
+    return places
 
 
 def names(owners: Iterable[Owner]) -> list[str]:
@@ -94,6 +106,12 @@ class Evidence(Inventory):
     def matters(self, nodes: Iterable[int]) -> bool:
         """Whether the unclaimed buffers among `nodes` reach the threshold."""
         return self.heap.size(set(nodes) - self.claimed) >= max(1, self.threshold)
+
+    def reached_by(self, diagnosis: Diagnosis) -> set[int]:
+        """The buffers that a diagnosis is about, and all that its changes lead to."""
+        cut = cut_of(diagnosis.changes)
+        below = self.heap.below(*(root.node for root in cut.roots), *(child for _, child in cut.edges))
+        return (below & self.heap.buffers.keys()) | (diagnosis.buffers or set())
 
     def group(self, cuts: Mapping[Key, Cut]) -> list[tuple[list[Key], set[int]]]:
         """Sort `cuts` into groups that must go together, each with the buffers that it would free."""
