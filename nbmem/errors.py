@@ -24,6 +24,12 @@ class MemoryBudgetError(AssertionError):
     """Tracked code kept or peaked at more than it was allowed. The message has the report."""
 
 
+def brief(error: BaseException) -> str:
+    if isinstance(error, MemoryGuardError):
+        return "RAM was about to run out"
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0][:200]
+
+
 def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
     """A 'Did you mean' sentence if one of `choices` is close to `word`."""
     import difflib

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbmem import wording
-from nbmem.adapters import tensors
+from nbmem.adapters import estimate, tensors
 from nbmem.adapters.inventory import Inventory
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.paths import GARBAGE
+from nbmem.heap.walk import reach
 from nbmem.history import Span
 from nbmem.readings import ByName
 from nbmem.records import Explanation, Fingerprint, Holder, HoldingPath
@@ -18,6 +19,7 @@ from nbmem.records import Explanation, Fingerprint, Holder, HoldingPath
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
 REMOVABLE = (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
 _MOST_PATHS = 200
+_WORTH_A_ROW = 64 * wording.KIB  # an estimate counts Python objects, of which every name has a few
 
 
 @dataclass
@@ -57,6 +59,27 @@ def list_holders(inventory: Inventory, threshold: int) -> list[Holder]:
 
     rows = _rows(inventory, threshold, sizes, listed_under)
     return sorted(rows, key=lambda row: (-row.retained, -row.reachable, row.name))
+
+
+def with_estimates(inventory: Inventory, rows: list[Holder]) -> list[Holder]:
+    """After a partial walk: size from samples what the walk could not finish. Largest first."""
+    heap, by_place = inventory.heap, {(row.name, row.device): row for row in rows}
+    unfinished, scales = (
+        reach(inventory.snapshot.skipped, heap.parents),
+        estimate.Scales(inventory.snapshot.scope),
+    )
+    for owner, roots in heap.roots_of.items():
+        if owner.kind not in REMOVABLE or roots[0].node not in unfinished:
+            continue
+        for device, nbytes in scales.weigh(inventory.objects[roots[0].node]).items():
+            what = inventory.describe(roots[0].node)
+            row = by_place.get((owner.name, device)) or Holder(
+                owner.name, device, 0, 0, None, what, True, _type=what
+            )
+            if nbytes > max(row.reachable, _WORTH_A_ROW):
+                description = f"{row.description} (sized from a sample)"
+                by_place[owner.name, device] = replace(row, reachable=int(nbytes), description=description)
+    return sorted(by_place.values(), key=lambda row: -row.reachable)
 
 
 def survivors(inventory: Inventory, threshold: int, new_bytes: Mapping[int, int]) -> list[Holder]:

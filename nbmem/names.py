@@ -21,6 +21,7 @@ class Value:
     nbytes: int
     unwatched: frozenset[int]  # ids of the arrays among them
     role: str  # "model", "optimizer" or ""
+    has_model: bool  # it is one, or it reaches one as a trainer does
 
 
 @dataclass(eq=False, repr=False)
@@ -37,6 +38,7 @@ class Usage:
     uses_since_growth: int = 0
     is_loop_variable: bool = False
     loaded_from: bool = False  # a cell has used it together with `load_state_dict`
+    from_parameters: bool = False  # the cell that bound it asked some model for its parameters
     lengths: Lengths = field(default_factory=dict)
 
 

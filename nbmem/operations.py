@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from nbmem import holders
@@ -50,20 +50,27 @@ class Operations:
         subject: list[object] | None = None,
         own_references: int = 0,
         with_crowds: bool = False,
+        to_remove: Collection[str] | None = None,
     ) -> Answer:
         """Answer a question from a fresh snapshot, which is gone when this returns or raises."""
         with self._session.unguarded():
             self._session.before_look()
             self._session.looks += 1
             with holding_nothing(), scan.holding_still():
-                return question(self._survey(subject, own_references, with_crowds))
+                return question(self._survey(subject, own_references, with_crowds, to_remove))
 
-    def _survey(self, subject: list[object] | None, own_references: int, with_crowds: bool) -> Survey:
+    def _survey(
+        self,
+        subject: list[object] | None,
+        own_references: int,
+        with_crowds: bool,
+        to_remove: Collection[str] | None,
+    ) -> Survey:
         # A line of the user's may stand for a real limit, but not one that the kernel has outlived.
         lines = (line for line in self._session.lines() if line.name != CHOSEN or line.room > 0)
         room = nearest_that_kills(lines).room
         nbytes = min(self._session.settings.walk_memory, max(room // 2, _LEAST_WALK_MEMORY))
-        budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds)
+        budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds, to_remove)
         snapshot = scan.scan(self._session.scope(), self._session.history, budget, subject, own_references)
         return Survey(
             Evidence(snapshot, self._session.history, self._session.settings.threshold, self._session.room),
@@ -228,6 +235,8 @@ class Operations:
 
         def act(survey: Survey) -> tuple[Cleanup, apply.Scales | None]:
             plan = make_plan(survey, targets, stale, undo)
+            if plan.refusal:
+                raise plan.refusal
             if announce and not dry_run:
                 while plan.notes:
                     announce(plan.notes.pop(0))
@@ -239,10 +248,14 @@ class Operations:
             result = dataclasses.replace(result, saved=saved, notes=(*result.notes, *problems))
             return result, apply.Scales(survey.heap, plan.allocates)
 
-        result, scales = self.look(act)
+        names = [
+            each if isinstance(each, str) else each.name for each in targets if not isinstance(each, Finding)
+        ]
+        result, scales = self.look(act, to_remove=names if targets else ["sys.last_traceback"])
         if scales is None:
             return result
         problems = apply.collect_and_release()
+        self._session.store.count_holders()
         freed, now = scales.freed(), apply.held_from_system()
         return dataclasses.replace(
             result,
@@ -253,12 +266,17 @@ class Operations:
         )
 
     def _carry_out(self, plan: Plan, survey: Survey) -> tuple[int | None, list[str]]:
-        saved = (
-            self._session.store.save(plan, survey.evidence, self._session.settings) if plan.restores else None
-        )
+        session, namespace = self._session, survey.evidence.snapshot.scope.namespace
+        saved = session.store.save(plan, survey.evidence, session.settings) if plan.restores else None
+        names = set(namespace)
         with apply.uninterrupted():
-            self._session.store.stack += filter(None, [saved])
+            number = session.store.push(saved, plan)
             problems = apply.apply_changes(plan)
+            session.removed.update(dict.fromkeys(names - namespace.keys(), (session.cell, number)))
+        for reason in dict.fromkeys(saved.unsaved.values()) if saved else ():
+            problems.append(
+                f"{reason[0].upper()}{reason[1:]}, so it stays in memory until `%memundo --forget`."
+            )
         return saved.nbytes if saved and not saved.continues else None, problems
 
     def release_undo_leftovers(self) -> None:
@@ -266,16 +284,20 @@ class Operations:
 
         def release(survey: Survey) -> bool:
             plan = plan_for_undo_leftovers(survey.evidence)
+            if plan.refusal:
+                raise plan.refusal
             self._carry_out(plan, survey)
             return bool(plan.changes)
 
-        if self.look(release):
+        if self.look(release, to_remove=()):
             apply.collect()
+        self._session.store.count_holders()
 
     def undo(self) -> Undo:
+        session = self._session
         with holding_nothing():
-            return self._session.store.undo(
-                self._session.scope().namespace,
-                self._session.lines()[0].room * 49 // 50,
-                self._session.unguarded,
-            )
+            namespace = session.scope().namespace
+            result = session.store.undo(namespace, session.lines()[0].room * 49 // 50, session.unguarded)
+        for name in session.removed.keys() & namespace.keys():
+            del session.removed[name]
+        return result

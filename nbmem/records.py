@@ -212,6 +212,7 @@ class Cleanup(Result):
     notes: tuple[str, ...] = ()
     saved: int | None = None  # bytes written for undo; None if there is nothing to undo
     dry_run: bool = False
+    _is_partial: bool = field(default=False, metadata=DISPLAY_ONLY)  # then `freed` may be too low
 
 
 @dataclass(frozen=True, repr=False)

@@ -29,6 +29,7 @@ class Session:
         self.before_look: Callable[[], None] = lambda: None  # lets cell tracking catch up
         self.cell: int | None = None  # the execution count of the running cell
         self.looks = self.cleanups = 0
+        self.removed: dict[str, tuple[int | None, int]] = {}  # by name: the cell and the cleanup's number
         self.workers = Workers()
         self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         # While the extension is loaded, this turns a fault of nbmem's into one warning.
@@ -57,7 +58,7 @@ class Session:
         return "store" in vars(self) and bool(self.store.stack)
 
     def scope(self) -> Scope:
-        get_ipython = inert.loaded("IPython", "get_ipython")
+        get_ipython = inert.loaded("IPython.core.getipython", "get_ipython")
         scope = Scope.of(self.shell or (get_ipython and get_ipython()))
         scope.extra, scope.in_flight = (
             list(self.store.entries() if self.has_saved_copies else ()),

@@ -19,12 +19,7 @@ from nbmem.meters.allocator import Allocator, Block
 from nbmem.meters.workers import Workers
 from nbmem.readings import ByName
 from nbmem.records import Finding, Holder, Report
-from nbmem.wording import count
-
-WHY_PARTIAL = (
-    "There are too many objects to walk in the time and memory allowed. Raise "
-    "`%config Nbmem.walk_seconds` and `Nbmem.walk_memory`, or make room with `del`."
-)
+from nbmem.wording import count, size
 
 
 class Survey:
@@ -63,16 +58,35 @@ class Survey:
             findings += cache_findings(device, self.allocators.get(name), evidence.threshold, self._holder_of)
         return Report(
             measured,
-            tuple(holders.list_holders(evidence, evidence.threshold)),
+            self._holders,
             _numbered(findings),
             self._workers.read(),
             self.notes(measured["cpu"].unattributed or 0),
             evidence.snapshot.is_partial,
         )
 
+    @cached_property
+    def _holders(self) -> tuple[Holder, ...]:
+        rows = holders.list_holders(self.evidence, self.evidence.threshold)
+        return tuple(
+            holders.with_estimates(self.evidence, rows) if self.evidence.snapshot.is_partial else rows
+        )
+
+    def way_out(self) -> str:
+        """For a partial walk: what to do about it."""
+        more = "raise `%config Nbmem.walk_seconds` and `Nbmem.walk_memory`"
+        row = next((row for row in self._holders if row.name.isidentifier() or row._binding), None)
+        if row is None:
+            return f"Make room with `del`, or {more}."
+        return (
+            f"The largest holder is `{row.name}`, with about {size(row.reachable)}. "
+            f"`%memclean {row.name} --no-undo` removes it. If there is room, {more}."
+        )
+
     def notes(self, unattributed: int, only: list[int | None] | None = None) -> tuple[str, ...]:
         if self.evidence.snapshot.is_partial:
-            return (f"This is partial: sizes are too low, and leaks were not looked for. {WHY_PARTIAL}",)
+            why = "This is partial: there are too many objects to walk, and leaks were not looked for."
+            return (f"{why} {self.way_out()}",)
         return unexplained.notes(self.evidence, unattributed, only)
 
     def _holder_of(self, block: Block) -> str | None:

@@ -10,14 +10,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbmem.actions.restores import IntoContainer, IntoGradient, IntoSlot, Restore
-from nbmem.adapters import arrays, swapping, tensors
+from nbmem.actions.restores import IntoContainer, IntoGradient, IntoSlot, IntoUnderscore, Restore
+from nbmem.adapters import arrays, freed_graphs, swapping, tensors
 from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scope import UNDERSCORES
 from nbmem.heap import inert
 from nbmem.heap.owners import Kind
 from nbmem.heap.slots import MISSING, Slot
 from nbmem.heap.terms import Crowd, Cut, Root
+
+GRAPHS = "the autograd graphs"
 
 
 @dataclass(eq=False)
@@ -26,7 +28,7 @@ class Change:
     apply: Callable[[], object]
     restores: list[Restore] = field(default_factory=list)
     allocates: dict[str, int] = field(default_factory=dict)  # for copies, by device
-    rescues_models: bool = False  # what it drops cannot be put back, so models in there are saved by name
+    loses: str = ""  # what it drops that undo cannot put back
 
 
 def drop_root(root: Root) -> Change:
@@ -37,13 +39,13 @@ def drop_root(root: Root) -> Change:
         # IPython and pdb ask whether `sys.last_traceback` exists, and expect their own attributes to.
         is_sys = slot.container is vars(sys)
         return Change(
-            cut, _forget_last_error if is_sys else functools.partial(_blank, slot), rescues_models=True
+            cut, _forget_last_error if is_sys else functools.partial(_blank, slot), loses="the traceback"
         )
-    if kind is Kind.HISTORY and (slot.key in UNDERSCORES or slot.key == "result"):
-        # IPython stops updating `_` unless its three copies of it stay the same object.
-        only_here = [Restore("output", slot.read())] if root.path == root.owner.name else []
-        return Change(cut, functools.partial(slot.write, None if slot.key == "result" else ""), only_here)
     quiet = kind is Kind.UNDO or (kind is Kind.HISTORY and root.path != root.owner.name)
+    if kind is Kind.HISTORY and root.path in UNDERSCORES:
+        return Change(cut, functools.partial(_remove, slot), [IntoUnderscore(root.path, slot.read(), quiet)])
+    if kind is Kind.HISTORY and slot.key in (*UNDERSCORES, "result"):  # IPython expects these to exist
+        return Change(cut, functools.partial(_blank, slot), [] if quiet else [Restore("output", slot.read())])
     return Change(
         cut, functools.partial(_remove, slot), [IntoSlot(root.path, slot.read(), slot, True, quiet)]
     )
@@ -70,12 +72,16 @@ def slots_of(inventory: Inventory, parent: int, child: int) -> list[Slot] | None
     return None if None in slots else [slot for slot in slots if slot]
 
 
-def blank_edge(inventory: Inventory, parent: int, child: int, label: str) -> Change | None:
+def blank_edge(
+    inventory: Inventory, parent: int, child: int, label: str, quiet: bool = False
+) -> Change | None:
     """Put None where `parent` holds `child`."""
     slots = slots_of(inventory, parent, child)
     if slots is None:
         return None
-    restores: list[Restore] = [IntoSlot(label, inventory.objects[child], slot, False) for slot in slots]
+    restores: list[Restore] = [
+        IntoSlot(label, inventory.objects[child], slot, False, quiet) for slot in slots
+    ]
     return Change(Cut(edges=frozenset([(parent, child)])), functools.partial(_blank, *slots), restores)
 
 
@@ -128,14 +134,19 @@ def remove_items(inventory: Inventory, node: int, label: str, only: Collection[i
         children.update(kid for kid in inventory.heap.kids[node] if type(inventory.objects[kid]) is Crowd)
 
     def apply() -> None:
-        if len(gone) == len(pairs):
+        if len(gone) == len(pairs) == base.__len__(container):
             container.clear()
             return
-        for key, item in reversed(gone):
-            container.discard(item) if base is set else Slot(container, key).delete()
+        for key, item in reversed(gone):  # only what was saved, since something may have added more by now
+            if base is set:
+                container.discard(item)
+            elif (slot := Slot(container, key)).read() is item:
+                slot.delete()
 
     edges = frozenset((node, child) for child in children)
-    return Change(Cut(edges=edges), apply, [IntoContainer(label, gone, container)])
+    return Change(
+        Cut(edges=edges), apply, [IntoContainer(label, gone, container, [key for key, _ in pairs if is_dict])]
+    )
 
 
 def drop_gradient(inventory: Inventory, parameter: int, label: str | None) -> Change:
@@ -144,31 +155,56 @@ def drop_gradient(inventory: Inventory, parameter: int, label: str | None) -> Ch
     gradient = tensors.grad(tensor)
     edges = frozenset((parameter, node) for node in inventory.nodes([gradient]))
     restores: list[Restore] = [IntoGradient(label, gradient, tensor)] if label else []
-    return Change(Cut(edges=edges), functools.partial(setattr, tensor, "grad", None), restores)
+    drop = functools.partial(setattr, tensor, "grad", None)
+    return Change(Cut(edges=edges), drop, restores, loses="" if label else "the gradients")
 
 
-def stand_alone(inventory: Inventory, node: int, copy_values: bool, device: Any = None) -> Change | None:
-    """Give a tensor the same values with no graph and no base. `copy_values` lets go of its storage too."""
+def stand_alone(
+    inventory: Inventory,
+    node: int,
+    copy_values: bool,
+    device: Any = None,
+    then: Callable[[Any], object] = id,
+) -> Change | None:
+    """Give a tensor the same values with no graph and no base, and `then` pass it on.
+
+    `copy_values` lets go of its storage too.
+    """
     heap, tensor = inventory.heap, inventory.objects[node]
     base = tensors.field(tensor, "_base")
     links = inventory.nodes([base, tensors.grad_fn(tensor)])
     storages = {kid for kid in heap.kids[node] if kid in inventory.storages}
+    loses = "" if tensors.grad_fn(tensor) is None else GRAPHS
     if base is None and not copy_values:
-        return Change(Cut(edges=frozenset((node, link) for link in links)), tensors.field(tensor, "detach_"))
+        edges = frozenset((node, link) for link in links)
+        return Change(Cut(edges=edges), lambda: then(tensors.field(tensor, "detach_")()), loses=loses)
 
     def make() -> Any:
         detached = tensors.field(tensor, "detach")()
-        return detached.to(device or detached.device, copy=True) if copy_values else detached
+        detached = detached.to(device or detached.device, copy=True) if copy_values else detached
+        then(detached)
+        return detached
 
     if swapping.can_swap(tensor):  # it keeps its identity, so this works inside tuples and closures too
         edges = frozenset((node, kid) for kid in links | (storages if copy_values else set()))
         change: Change | None = Change(Cut(edges=edges), lambda: swapping.swap(tensor, make()))
     else:
         change = replace(inventory, node, make, () if copy_values else storages)
-    if change and copy_values:
-        change.allocates = {
-            tensors.device_name(device or tensors.field(tensor, "device")): tensors.shown_bytes(tensor)
-        }
+    if change:
+        target = tensors.device_name(device or tensors.field(tensor, "device"))
+        change.allocates, change.loses = {target: tensors.shown_bytes(tensor)} if copy_values else {}, loses
+    return change
+
+
+def free_graph(inventory: Inventory, node: int, is_spent: bool) -> Change | None:
+    """Like a detach, but a later backward through the tensor says that its graph is gone."""
+    state = {"raises": True} if is_spent else {}
+    change = stand_alone(inventory, node, False, then=lambda tensor: freed_graphs.mark(tensor, state))
+    if change and is_spent:
+        change.loses = ""  # a backward raises with the graph as it does without
+    elif change:
+        # Undo brings back the weights, which would then miss their gradients.
+        change.restores.append(IntoSlot("", True, Slot(state, "raises"), was_deleted=True, quiet=True))
     return change
 
 
@@ -188,6 +224,6 @@ def copy_array(inventory: Inventory, node: int, frame: int | None) -> Change | N
     return change
 
 
-def call(function: Callable[[], object], parent: int, children: Collection[int]) -> Change:
+def call(function: Callable[[], object], parent: int, children: Collection[int], loses: str) -> Change:
     """Have an object let go of `children` in its own way, which undo cannot reverse."""
-    return Change(Cut(edges=frozenset((parent, child) for child in children)), function, rescues_models=True)
+    return Change(Cut(edges=frozenset((parent, child) for child in children)), function, loses=loses)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import unicodedata
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -22,11 +23,17 @@ class Restore:
     def values(self) -> list[Any]:
         return [self.value]
 
+    def place(self) -> Any:
+        """The container that it goes back into."""
+        return None
+
     def put_back(self, namespace: dict[str, Any]) -> str | None:
         """Returns what to tell the user, if anything."""
-        stem = "recovered_" + "_".join("".join(c if c.isalnum() else " " for c in self.label).split())
+        label = unicodedata.normalize("NFKC", self.label)  # as Python does with the names that are typed
+        words = "".join(c if c != "_" and f"_{c}".isidentifier() else " " for c in label).split()
+        stem = "recovered_" + "_".join(words)
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        name = next(name for name in names if name not in namespace and name.isidentifier())
+        name = next(name for name in names if name not in namespace)
         namespace[name] = self.value
         return name
 
@@ -39,6 +46,9 @@ class IntoSlot(Restore):
     slot: Slot
     was_deleted: bool  # or else set to None
     quiet: bool = False
+
+    def place(self) -> Any:
+        return self.slot.container
 
     def put_back(self, namespace: dict[str, Any]) -> str | None:
         current = self.slot.read()
@@ -63,29 +73,67 @@ class IntoSlot(Restore):
 
 
 @dataclass
+class IntoUnderscore(Restore):
+    """`_`, `__` or `___`, unless a newer output has moved in."""
+
+    quiet: bool
+
+    def put_back(self, namespace: dict[str, Any]) -> str | None:
+        shell = inert.loaded("IPython.core.getipython", "get_ipython")()
+        if self.label in namespace:
+            return None if self.quiet else self._put_aside(namespace)
+        # IPython stops updating them unless its three copies stay the same object.
+        shell.push({self.label: self.value}, interactive=False)
+        setattr(shell.displayhook, self.label, self.value)
+        return None if self.quiet else self.label
+
+
+@dataclass
 class IntoContainer(Restore):
     """`value` is a list of (key or position, item)."""
 
     container: Any
+    keys: list[Any]  # of a dict, in their order
+
+    def place(self) -> Any:
+        return self.container
 
     def values(self) -> list[Any]:
-        return [part for pair in self.value for part in pair]
+        return [*(part for pair in self.value for part in pair), *self.keys]
 
     def put_back(self, namespace: dict[str, Any]) -> str | None:
-        container, taken = self.container, {}
-        present = set(map(id, container)) if inert.is_a(container, (list, deque)) else set()
-        for key, item in self.value:
-            if inert.is_a(container, set):
-                container.add(item)
-            elif not inert.is_a(container, dict):
-                if id(item) not in present or item is None or inert.is_exactly(item, (int, float, str, bool)):
-                    container.insert(key, item)
-            elif container.setdefault(key, item) is not item:
-                taken[key] = item
-        self.value = taken
-        return (
-            f"{self.label}, with some entries in {Restore.put_back(self, namespace)}" if taken else self.label
-        )
+        if inert.is_a(self.container, set):
+            self.container.update(item for _, item in self.value)
+            return self.label
+        left = self._into_dict() if inert.is_a(self.container, dict) else self._into_sequence()
+        if not left:
+            return self.label
+        return f"{self.label}, with some entries in {Restore(self.label, left).put_back(namespace)}"
+
+    def _into_dict(self) -> dict[Any, Any]:
+        """Returns the entries whose keys have new values."""
+        container, old = self.container, set(self.keys)
+        taken = {key: item for key, item in self.value if container.setdefault(key, item) is not item}
+        for key in [*self.keys, *(key for key in container if key not in old)]:  # hooks run in this order
+            slot = Slot(container, key)
+            if (item := slot.read()) is not MISSING:
+                slot.delete()
+                slot.write(item)
+        return taken
+
+    def _into_sequence(self) -> list[Any]:
+        """Returns the oldest items, which a bounded deque would have dropped by now."""
+        container, present = self.container, set(map(id, self.container))
+        absent = [
+            pair
+            for pair in self.value
+            if id(pair[1]) not in present or inert.is_exactly(pair[1], inert.ATOMS)
+        ]
+        most = container.maxlen if inert.is_a(container, deque) else None
+        excess = 0 if most is None else max(0, len(container) + len(absent) - most)
+        for position, item in absent[excess:]:
+            container.insert(max(0, position - excess), item)
+        return [item for _, item in absent[:excess]]
 
 
 @dataclass

@@ -6,12 +6,12 @@ import contextlib
 import operator
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
-from nbmem.adapters import arrays, crowds, spelling, tensors
+from nbmem.adapters import arrays, crowds, native, spelling, tensors
 from nbmem.adapters.scope import Scope
 from nbmem.heap import buffers, census, collector, frames, inert
 from nbmem.heap.graph import Heap
@@ -42,13 +42,18 @@ class Snapshot:
     live_pools: set[tuple[int, ...]]
     subject: int | None
     history: History
-    is_partial: bool  # it ran past its budget
+    skipped: set[int]  # the nodes that its budget did not cover
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.skipped)
 
 
 class Budget(NamedTuple):
     seconds: float
     nbytes: int
     with_crowds: bool = False
+    to_remove: Collection[str] | None = None  # for a cleanup: these roots are walked first
 
 
 @contextlib.contextmanager
@@ -66,9 +71,14 @@ def scan(
     own_references: int = 0,
 ) -> Snapshot:
     """`subject` hands over one more object to explain, which nbmem's callers hold `own_references` times."""
-    walk = scope.new_walk(budget.nbytes / _BYTES_PER_REFERENCE)
-    walk.deadline = time.monotonic() + budget.seconds * _WALKING_SHARE
+    leaves = None if budget.to_remove is None else native.matters_to_cleanup
+    walk = scope.new_walk(budget.nbytes / _BYTES_PER_REFERENCE, leaves)
     walk.gather = crowds.gather if budget.with_crowds else None
+    for entry in scope.entries() if budget.to_remove else ():
+        if entry.path in (budget.to_remove or ()):
+            walk.add(entry.slot.read())
+    walk.drain()  # with no deadline, since saving them takes as long as it takes
+    walk.deadline = time.monotonic() + budget.seconds * _WALKING_SHARE
     _add_roots(walk, scope)
     subject_node = walk.add(subject.pop(), always=True) if subject else None
     walk.drain()
@@ -86,7 +96,7 @@ def scan(
     births = _date(walk, scope, climb.lenders, history)
     paths = Paths(heap, spelling.cost, spelling.shorten)
     return Snapshot(
-        scope, heap, paths, births, climb.lenders, live_pools, subject_node, history, bool(walk.skipped)
+        scope, heap, paths, births, climb.lenders, live_pools, subject_node, history, walk.skipped
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,7 @@ from nbmem import lazy
 from nbmem.heap import frames, inert
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot, key_step
+from nbmem.heap.terms import Reader
 
 if TYPE_CHECKING:
     from nbmem.adapters import arrays, tensors
@@ -90,7 +91,10 @@ class Scope:
                 found[id(part)] = found[id(variables)] = referrers.Place(Kind.LIBRARY, prefix, variables)
         return found
 
-    def new_walk(self, budget: float = float("inf")) -> walk.Walk:
+    def new_walk(
+        self, budget: float = float("inf"), leaves: Callable[[type], bool] | None = None
+    ) -> walk.Walk:
+        """`leaves` picks classes whose instances get a node though they hold nothing."""
         stops = {
             id(sys.modules),
             id(inert.unlistable()),
@@ -107,7 +111,11 @@ class Scope:
         own_name = self.namespace.get("__name__")
         user_modules = {"__main__", own_name if type(own_name) is str else ""} - {""}
         return walk.Walk(
-            lambda cls: tensors.reader_for(cls) or arrays.reader_for(cls),
+            lambda cls: (
+                tensors.reader_for(cls)
+                or arrays.reader_for(cls)
+                or (Reader() if leaves and leaves(cls) else None)
+            ),
             stops,
             user_modules,
             budget,

@@ -15,6 +15,7 @@ from nbmem.heap.walk import Walk
 from nbmem.meters import malloc
 
 SAVED = "_raw_saved_"
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), ("crow_indices", "col_indices", "values")),
@@ -93,6 +94,22 @@ def sequence_number(node: Any) -> int:
     """The order in which a thread made its autograd nodes."""
     base = sys.modules["torch"]._C._FunctionBase
     return int((base if inert.is_a(node, base) else type(node))._sequence_nr(node))
+
+
+def has_hooks(tensor: Any) -> bool:
+    """Whether a backward through it runs the user's code, or leaves it a `.grad` though it is no leaf."""
+    return any(field(tensor, name) for name in (*HOOK_TABLES, "retains_grad"))
+
+
+def leaf_of(node: Any) -> Any:
+    """The tensor whose `.grad` an autograd node adds to, or None."""
+    return node.variable if inert.type_name(node) == "AccumulateGrad" else None
+
+
+def is_users_function(node: Any) -> bool:
+    """Whether an autograd node runs Python code, which may do anything. nbmem's own does nothing."""
+    is_custom = inert.is_a(node, sys.modules["torch"]._C._FunctionBase)
+    return is_custom and inert.type_name(node) != "GraphFreedBackward"
 
 
 def can_read_saved_tensors() -> bool:
@@ -252,6 +269,21 @@ class NodeReader(Reader):
         except RuntimeError:
             pass
         return [edge for edge in edges if edge[1] is not None]
+
+    def is_spent(self, obj: Any) -> bool:
+        """Whether a backward has freed what the node saved, so that another would raise."""
+        for _, read, unpacker in self._saved:
+            try:
+                saved = read(obj)
+                saved = saved if type(saved) is tuple else (saved,)
+                # Only unpacking tells "freed" from "never saved", and it is harmless when nothing is there.
+                if self._is_old:
+                    old_saved.read(saved, functools.partial(unpacker.__get__, obj))
+                elif all(each.data is None and each.unpack_hook is None for each in saved):
+                    unpacker.__get__(obj)
+            except RuntimeError:
+                return True
+        return False
 
     def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
         # No count of a node's C++ holders is exposed, so take those that were seen.

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from types import FrameType
 
 from nbmem.cleaning.plan import Plan
 from nbmem.heap.graph import Heap
@@ -68,6 +69,7 @@ def forecast(plan: Plan, survey: Survey) -> Cleanup:
         ByName(returned),
         tuple(plan.notes),
         dry_run=True,
+        _is_partial=survey.evidence.snapshot.is_partial,
     )
 
 
@@ -101,13 +103,19 @@ def collect_and_release() -> list[str]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that it never leaves a change half made."""
+    """Hold Ctrl-C back until the block ends, so that it leaves no change half made. A second gets through."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield
         return
     interrupts: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
+
+    def on_interrupt(number: int, frame: FrameType | None) -> None:
+        interrupts.append(number)
+        if len(interrupts) > 1:
+            previous(number, frame)
+
+    signal.signal(signal.SIGINT, on_interrupt)
     try:
         yield
     finally:

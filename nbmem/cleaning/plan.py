@@ -11,17 +11,18 @@ from nbmem import holders, wording
 from nbmem.actions import changes
 from nbmem.actions.changes import Change
 from nbmem.actions.restores import IntoSlot, Restore
+from nbmem.cleaning import running
 from nbmem.cleaning.rescue import rescues
-from nbmem.errors import NbmemError, suggestion
+from nbmem.cleaning.selection import Selection
+from nbmem.errors import CannotSave, NbmemError, suggestion
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, places_of
-from nbmem.findings.remedies import with_disposables
 from nbmem.heap import inert
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot
 from nbmem.heap.terms import Cut, Root
 from nbmem.heap.walk import reach
 from nbmem.records import Finding, Holder
-from nbmem.survey import WHY_PARTIAL, Survey
+from nbmem.survey import Survey
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1
@@ -38,17 +39,24 @@ class Plan:
     saved: set[int] = field(default_factory=set)  # nodes that undo needs
     buffers: set[int] = field(default_factory=set)  # those that it frees
     allocates: Counter[str] = field(default_factory=Counter)
+    jobs: list[running.Job] = field(default_factory=list)
+    refusal: NbmemError | None = None  # why it must not be carried out
+    is_irreversible: bool = False  # undo was wanted, but it changes nothing that can be put back
 
     def add(self, diagnosis: Diagnosis) -> None:
+        if job := running.conflict(self.jobs, diagnosis.changes):
+            self.notes.append(f"{diagnosis.action}: left alone, since {job} may be using it.")
+            return
         if diagnosis.action not in self.steps:
             self.steps.append(diagnosis.action)
         self.changes += diagnosis.changes
 
 
 def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool) -> Plan:
-    plan, evidence = Plan(), survey.evidence
-    if evidence.snapshot.is_partial:
-        raise NbmemError(f"Nothing was removed, since the walk was partial. {WHY_PARTIAL}".replace("`", ""))
+    evidence = survey.evidence
+    plan = Plan(jobs=running.jobs(evidence))
+    if evidence.snapshot.is_partial and (stale or not targets):
+        _add_what_a_partial_walk_allows(plan, survey)
     for diagnosis in survey.diagnoses if stale or not targets else ():
         if diagnosis.action and (diagnosis.safe or (stale and diagnosis.stale and diagnosis.changes)):
             plan.add(diagnosis)
@@ -67,12 +75,33 @@ def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool
 
 def plan_for_undo_leftovers(evidence: Evidence) -> Plan:
     """Move to disk what only the undo stack still holds."""
-    heap = evidence.heap
-    only_undo = 0 if evidence.snapshot.is_partial else heap.mask_of(Kind.UNDO)
-    buffers = heap.sure(heap.buffers_by_mask.get(only_undo, ())) if only_undo else set()
-    plan = Plan(changes=with_disposables(evidence, buffers, [Kind.UNDO]))
+    plan = Plan()
+    _add_undo_leftovers(plan, evidence)
     _predict(plan, evidence, undo=True)
     return plan
+
+
+def _add_undo_leftovers(plan: Plan, evidence: Evidence) -> None:
+    """What is kept for an earlier undo, is large, and has no other holder once the plan is carried out."""
+    heap = evidence.heap
+    roots = [root for root in heap.roots if root.owner.kind is Kind.UNDO]
+    if roots and not evidence.snapshot.is_partial:
+        large = Selection(evidence, heap.doomed(Cut.join(_cut(plan), Cut(frozenset(roots))))).large
+        # A class is never written, so moving it would only keep it again.
+        movable = (root for root in roots if not inert.is_a(heap.objects[root.node], type))
+        plan.changes += (changes.drop_root(root) for root in movable if root.node in large)
+
+
+def _add_what_a_partial_walk_allows(plan: Plan, survey: Survey) -> None:
+    """No finding is sure then, but the last traceback is never wanted for long."""
+    evidence, heap = survey.evidence, survey.heap
+    roots = [root for root in heap.roots if root.owner.kind is Kind.TRACEBACK]
+    below = heap.below(*(root.node for root in roots))
+    dying = heap.doomed(Cut(frozenset(roots))) if roots else set()
+    if evidence.matters(dying & below) or not dying.isdisjoint(evidence.snapshot.skipped):
+        plan.changes += map(changes.drop_root, roots)
+        plan.steps.append("Forget the last traceback")
+    plan.notes.append(f"The walk was partial, so leaks were not looked for. {survey.way_out()}")
 
 
 def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
@@ -80,6 +109,10 @@ def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
         raise NbmemError(f"Finding {finding.number} has no automatic fix. {finding.advice}".replace("`", ""))
     if finding.verdict == "cache":
         return  # every cleanup empties the caches
+    if survey.evidence.snapshot.is_partial:
+        raise NbmemError(
+            f"Nothing was removed, since the walk was partial. {survey.way_out()}".replace("`", "")
+        )
     diagnosis = survey.diagnosis_for(finding)
     what = f"Finding {finding.number} ({finding.action.label})" if finding.number else finding.action.label
     if diagnosis is None:
@@ -94,9 +127,8 @@ def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
 
 
 def _takes_more(evidence: Evidence, diagnosis: Diagnosis, finding: Finding) -> bool:
-    if (
-        finding.action and finding.action.lossless and not diagnosis.lossless
-    ) or finding.safe > diagnosis.safe:
+    was_lossless = finding.action is not None and finding.action.lossless
+    if was_lossless > diagnosis.lossless or finding.safe > diagnosis.safe:
         return True
     now = evidence.fingerprint(diagnosis.buffers or (), places_of(diagnosis.changes))
     return bool(diagnosis.changes and finding._shown and not finding._shown.covers(now))
@@ -124,12 +156,14 @@ def _is_as_shown(plan: Plan, evidence: Evidence, row: Holder) -> bool:
 
 def _add_names(plan: Plan, evidence: Evidence, removed: list[str]) -> None:
     for name in removed:
-        plan.changes += map(changes.drop_root, _roots_named(evidence, name))
+        made = list(map(changes.drop_root, _roots_named(evidence, name)))
+        if job := running.conflict(plan.jobs, made):
+            plan.refusal = NbmemError(
+                f"Nothing was removed, since {job} may be using {name}. Let that end, or use del {name}."
+            )
+        plan.changes += made
     plan.steps.append(f"Remove {wording.listing(removed, 6)}")
-    heap = evidence.heap
-    undo_roots = heap.cut_of(owner for owner in heap.owners if owner.kind is Kind.UNDO)
-    buffers = heap.freed(Cut.join(_cut(plan), undo_roots))
-    plan.changes += with_disposables(evidence, buffers, [Kind.UNDO])
+    _add_undo_leftovers(plan, evidence)
 
 
 def _roots_named(evidence: Evidence, name: str) -> list[Root]:
@@ -163,26 +197,42 @@ def _cut(plan: Plan) -> Cut:
 def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
     heap = evidence.heap
     plan.changes = list({change.cut: change for change in plan.changes}.values())
-    cut = _cut(plan)
-    plan.doomed = heap.doomed(cut)
+    plan.doomed = heap.doomed(_cut(plan))
     plan.restores = [restore for change in plan.changes for restore in change.restores]
     if undo:
-        plan.restores += rescues(evidence, plan.changes, plan.doomed, _saved_nodes(plan, evidence))
+        rescued, left_out = rescues(evidence, plan.changes, plan.doomed, _saved_nodes(plan, evidence))
+        plan.restores += rescued
+        losses = [*evidence.losses(plan.changes, plan.doomed), *(f"`{name}`" for name in left_out)]
+        plan.notes += [f"Undo will not bring back {wording.listing(losses, 12)}."] if losses else []
+        has_way_back = any(restore.label not in ("", KEPT_FOR_UNDO) for restore in plan.restores)
+        plan.is_irreversible = not has_way_back and bool(
+            places_of(plan.changes) or cut_of(plan.changes).edges
+        )
     else:  # an earlier cleanup must still be undoable
         plan.restores = [restore for restore in plan.restores if is_for_earlier_undo(restore)]
     plan.saved = _saved_nodes(plan, evidence)
-    # Classes stay in memory for undo, with whatever they hold.
-    classes = frozenset(node for node in plan.saved & plan.doomed if inert.is_a(heap.objects[node], type))
-    if classes:
-        plan.doomed = heap.doomed(Cut.join(cut, Cut(kept=classes)))
+    try:
+        _keep_what_cannot_be_saved(plan, evidence)
+    except CannotSave as error:
+        plan.refusal = plan.refusal or CannotSave(*error.args)  # a new one, whose traceback holds nothing
     plan.buffers = heap.sure(plan.doomed) | heap.garbage()
     for change in plan.changes:
         plan.allocates.update(change.allocates)
-    if undo and any(
-        evidence.kid_in(node, evidence.graph_nodes & plan.doomed) is not None
-        for node in evidence.results & plan.saved & plan.doomed
-    ):
-        plan.notes.append("Undo brings back the values of tensors, but not their autograd graphs.")
+
+
+def _keep_what_cannot_be_saved(plan: Plan, evidence: Evidence) -> None:
+    """Classes stay in memory for undo, with all that they hold. See `selection` for what else does."""
+    heap = evidence.heap
+    if not evidence.snapshot.skipped.isdisjoint(plan.saved & plan.doomed):
+        raise CannotSave("there are too many objects to save in the time and memory that a walk may take")
+    classes = frozenset(node for node in plan.saved & plan.doomed if inert.is_a(heap.objects[node], type))
+    if classes:
+        plan.doomed = heap.doomed(Cut.join(_cut(plan), Cut(kept=classes)))
+    made, staying = Selection(evidence, plan.saved & plan.doomed).emptying(KEPT_FOR_UNDO)
+    if staying:
+        plan.changes += made
+        plan.restores += (restore for change in made for restore in change.restores)
+        plan.doomed = heap.doomed(Cut.join(_cut(plan), Cut(kept=classes | staying)))
 
 
 def _saved_nodes(plan: Plan, evidence: Evidence) -> set[int]:
@@ -202,10 +252,19 @@ def _warn_of_other_holders(plan: Plan, evidence: Evidence, removed: list[str]) -
     reached = heap.below(*(root.node for root in heap.roots if root.path in removed))
     staying = (reached - plan.doomed) & heap.buffers.keys()
     others = [owner for owner in heap.owners_of(staying) if owner not in dropped]
-    if others and evidence.heap.size(staying) >= max(1, min(evidence.threshold, heap.size(reached) // 10)):
-        removable = [
-            owner.name for owner in others if owner.kind in (Kind.NAME, Kind.HISTORY, Kind.TRACEBACK)
-        ]
+    amount = f"{wording.size(heap.size(staying))} of it"
+    if not others or heap.size(staying) < max(1, min(evidence.threshold, heap.size(reached) // 10)):
+        # What has no tensor or array has no size either, so only a holder of the whole is worth a word.
+        whole = (root.node for root in heap.roots if root.path in removed and root.node not in plan.doomed)
+        above = reach(
+            Selection(evidence, reached - heap.masks.keys()).large.intersection(whole), heap.parents
+        )
+        others = list(
+            dict.fromkeys(r.owner for r in heap.roots if r.node in above and r.owner not in dropped)
+        )
+        amount = "it"
+    if others:
+        removable = [owner.name for owner in others if owner.kind in holders.REMOVABLE]
         is_enough = len(removable) == len(others) <= 6
         remedy = (
             f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: "
@@ -213,6 +272,4 @@ def _warn_of_other_holders(plan: Plan, evidence: Evidence, removed: list[str]) -
             if is_enough
             else f"`%memwhy {removed[0]}` shows how."
         )
-        plan.notes.append(
-            f"{holding(names(others), 'still hold')} {wording.size(heap.size(staying))} of it. {remedy}"
-        )
+        plan.notes.append(f"{holding(names(others), 'still hold')} {amount}. {remedy}")

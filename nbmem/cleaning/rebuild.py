@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
+from nbmem.adapters.native import built_in_base
+from nbmem.errors import NbmemError
 from nbmem.heap import inert
 from nbmem.heap.slots import MISSING, Slot, stored_fields
 
 Recipe = tuple[Any, ...]
 _SUPPORTED = (OrderedDict, defaultdict, dict, list, set, deque, tuple, types.SimpleNamespace, object)
-_WRITTEN_IN_C = 1 << 7 | 1 << 8  # the flags "cannot be instantiated" and "immutable"
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__", "__doc__")
 
 
@@ -24,8 +26,14 @@ def recipe(make: Any, arguments: tuple[Any, ...], fill: Any, state: Any) -> Reci
     return make, arguments, state, None, None, fill
 
 
-def recipe_for(obj: Any) -> Recipe | None:
-    """None leaves the object to its own `__reduce_ex__`."""
+def has_recipe(obj: object) -> bool:
+    base = built_in_base(type(obj))
+    is_code = inert.is_exactly(obj, (types.FunctionType, types.CellType, types.MethodType))
+    return is_code or inert.is_a(obj, BaseException) or any(base is each for each in _SUPPORTED)
+
+
+def recipe_for(obj: Any, leads_back: Callable[[object], bool]) -> Recipe | None:
+    """None leaves the object to its own `__reduce_ex__`. `leads_back` tells which parts are in a cycle."""
     cls = type(obj)
     if cls is types.FunctionType:
         state = {name: getattr(obj, name) for name in _FUNCTION_FIELDS}
@@ -50,9 +58,9 @@ def recipe_for(obj: Any) -> Recipe | None:
         }
         fields.update((name, value) for name, value, _ in stored_fields(obj) if value is not None)
         return recipe(
-            _new, (_built_in_base(cls), cls), _fill, (None, None, dict(inert.instance_vars(obj)), fields)
+            _new, (built_in_base(cls), cls), _fill, (None, None, dict(inert.instance_vars(obj)), fields)
         )
-    base: Any = _built_in_base(cls)
+    base: Any = built_in_base(cls)
     if not any(base is each for each in _SUPPORTED):
         return None
     fields = {
@@ -63,6 +71,12 @@ def recipe_for(obj: Any) -> Recipe | None:
         return recipe(
             _new, (tuple, cls, tuple(tuple.__iter__(obj))), _fill, (None, None, dict(variables), fields)
         )
+    if base is object and type(cls.__hash__) is types.FunctionType:
+        # A set in a cycle asks for the hash before the object is filled, so what it can have comes first.
+        early = [{k: v for k, v in each.items() if not leads_back(v)} for each in (variables, fields)]
+        if sum(map(len, early)) < len(variables) + len(fields):
+            _check_hash(obj, early)
+            return recipe(_with_fields, (cls, *early), _fill, (None, None, dict(variables), fields))
     items: Any = None
     if issubclass(base, dict):
         items = list(base.items(obj))
@@ -73,13 +87,33 @@ def recipe_for(obj: Any) -> Recipe | None:
     )
 
 
-def _built_in_base(cls: Any) -> Any:
-    while True:
-        flags = inert.class_flags(cls)
-        has_c_constructor = type(inert.class_vars(cls).get("__new__")) is types.BuiltinFunctionType
-        if has_c_constructor or not flags & inert.HEAP_TYPE or flags & _WRITTEN_IN_C:
-            return cls
-        cls = vars(type)["__base__"].__get__(cls)
+def _with_fields(cls: type, variables: dict[str, Any], fields: dict[str, Any]) -> Any:
+    obj: Any = object.__new__(cls)
+    _fill(obj, (None, None, variables, fields))
+    return obj
+
+
+def _check_hash(obj: Any, early: list[dict[str, Any]]) -> None:
+    try:
+        hash(obj)
+    except TypeError:  # then it is in no set
+        return
+    try:
+        hash(_with_fields(type(obj), *early))
+    except AttributeError:
+        raise NbmemError(
+            f"a {inert.type_name(obj)} could not be put together again, since its hash depends on itself"
+        ) from None
+
+
+def same(obj: Any) -> Any:
+    return obj
+
+
+def add_missing(obj: Any, variables: dict[str, Any]) -> None:
+    """Give back the attributes that an object's own pickling leaves out, such as a table's `name`."""
+    present = inert.instance_vars(obj)
+    present.update({name: value for name, value in variables.items() if name not in present})
 
 
 def _nothing() -> None:
@@ -105,6 +139,7 @@ def _fill(obj: Any, state: tuple[Any, Any, dict[str, Any] | None, dict[str, Any]
     if variables is None:  # the `self.__dict__ = self` idiom
         object.__setattr__(obj, "__dict__", obj)
     else:
+        inert.instance_vars(obj).clear()  # so that they come in their old order
         inert.instance_vars(obj).update(variables)
     for name, value in fields.items():
         with contextlib.suppress(AttributeError):  # a read-only field of a built-in exception

@@ -6,12 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbmem.adapters import arrays, models, tensors
+from nbmem.adapters import arrays, freed_graphs, models, native, tensors
 from nbmem.cleaning import streams
-from nbmem.cleaning.rebuild import Recipe, recipe
+from nbmem.cleaning.rebuild import Recipe, add_missing, recipe
 from nbmem.heap import inert
-
-_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Streamed(NamedTuple):
@@ -22,8 +20,8 @@ class Streamed(NamedTuple):
 
 def tensor_recipe(tensor: Any) -> Recipe:
     is_leaf = tensors.is_leaf(tensor)
-    hooks = {name: tensors.field(tensor, name) for name in _HOOK_TABLES} if is_leaf else {}
-    state = (dict(inert.instance_vars(tensor)), tensors.grad(tensor) if is_leaf else None, hooks)
+    hooks = {name: tensors.field(tensor, name) for name in tensors.HOOK_TABLES} if is_leaf else {}
+    state = (dict(inert.instance_vars(tensor)), tensors.grad(tensor) if is_leaf else None, hooks, is_leaf)
     requires_grad = is_leaf and tensors.field(tensor, "requires_grad")
     storage = dict(tensors.TensorReader().hidden_edges(tensor)).get("")
     has_memory = storage is not None and tensors.StorageReader().extent(storage) is not None
@@ -56,8 +54,10 @@ def _new_tensor(
     return tensor
 
 
-def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any]]) -> None:
-    variables, gradient, hooks = state
+def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any], bool]) -> None:
+    variables, gradient, hooks, is_leaf = state
+    if not is_leaf:
+        freed_graphs.mark(tensors.field(tensor, "detach_")(), {"raises": True})
     inert.instance_vars(tensor).update(variables)
     for name, value in {"grad": gradient, **hooks}.items():
         if value is not None:
@@ -65,23 +65,34 @@ def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any]])
 
 
 def borrowed_storage_recipe(storage: Any, owner: Any) -> Recipe:
-    """A `from_numpy` storage goes on sharing its array's memory."""
-    return _storage_in, (owner, storage.data_ptr() - arrays.ArrayReader().start(owner), storage.nbytes())
+    """A storage from `from_numpy` or `frombuffer` goes on sharing the memory of its source."""
+    return _storage_in, (owner, storage.data_ptr() - _start(owner), storage.nbytes())
+
+
+def _start(owner: Any) -> int:
+    if inert.is_a(owner, arrays.array_type() or ()):
+        return arrays.ArrayReader().start(owner)
+    span = native.writable_range(owner)
+    return span.start if span else int(owner.data_ptr())
 
 
 def _flat_bytes(owner: Any) -> Any:
-    if inert.is_a(owner, arrays.array_type()):
+    if inert.is_a(owner, arrays.array_type() or ()):
         return arrays.plain(owner).ravel("K").view("uint8")
-    return streams.as_bytes(owner).numpy()
+    return memoryview(owner).cast("B") if native.writable_range(owner) else streams.as_bytes(owner).numpy()
 
 
 def _storage_in(owner: Any, offset: int, nbytes: int) -> Any:
-    return sys.modules["torch"].from_numpy(_flat_bytes(owner)[offset : offset + nbytes]).untyped_storage()
+    torch, part = sys.modules["torch"], _flat_bytes(owner)[offset : offset + nbytes]
+    is_array = type(part) is not memoryview
+    return (
+        torch.from_numpy(part) if is_array else torch.frombuffer(part, dtype=torch.uint8)
+    ).untyped_storage()
 
 
 def array_recipe(array: Any, lender_of: Callable[[Any], Any]) -> Recipe | None:
-    """`lender_of` gives the array or storage in whose memory a borrowing array lies, or None."""
-    bare, start = arrays.plain(array), arrays.ArrayReader().start
+    """`lender_of` gives the object in whose memory a borrowing array lies, or None."""
+    bare = arrays.plain(array)
     state = (dict(inert.instance_vars(array)), bare.flags.writeable, None)
     if bare.dtype.kind == "O":
         return recipe(
@@ -98,8 +109,8 @@ def array_recipe(array: Any, lender_of: Callable[[Any], Any]) -> Recipe | None:
     else:
         lender = owner if base is None else lender_of(owner)
     if lender is not None and lender is not array:
-        origin = start(lender) if inert.is_a(lender, arrays.array_type()) else lender.data_ptr()
-        return recipe(_new_view, (type(array), lender, start(array) - origin, *layout), _fill_array, state)
+        offset = _start(array) - _start(lender)
+        return recipe(_new_view, (type(array), lender, offset, *layout), _fill_array, state)
     dense = bare if base is None else sys.modules["numpy"].ascontiguousarray(bare)
     return recipe(_as_class, (type(array), Streamed(dense)), _fill_array, state)
 
@@ -128,9 +139,13 @@ def _fill_array(array: Any, state: tuple[dict[str, Any], bool, list[Any] | None]
 
 def table_recipe(table: Any) -> Recipe:
     make, arguments, state = table.__reduce_ex__(4)[:3]
-    return recipe(make, arguments, _fill_table, state)
+    variables = inert.instance_vars(table).items()
+    own = (pair for pair in variables if pair[0] not in table._internal_names_set)
+    added = {name: value for name, value in own if arrays.is_table(value) or not arrays.is_pandas(value)}
+    return recipe(make, arguments, _fill_table, (state, added))
 
 
-def _fill_table(table: Any, state: Any) -> None:
-    table.__setstate__(state)
+def _fill_table(table: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    table.__setstate__(state[0])
+    add_missing(table, state[1])
     arrays.unshare(table)  # pandas' copy-on-write no longer knows which other tables share these values

@@ -2,21 +2,43 @@
 
 from __future__ import annotations
 
+import datetime
+import decimal
 import pickle
 import types
 import weakref
-from typing import IO, Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import IO, Any, NamedTuple
 
 from nbmem.actions.restores import Restore
-from nbmem.adapters import arrays, tensors
+from nbmem.adapters import arrays, native, tensors
 from nbmem.adapters.inventory import CONTAINERS, Inventory
-from nbmem.cleaning import rebuild, rebuild_data, streams
-from nbmem.errors import NbmemError
-from nbmem.heap import inert
+from nbmem.cleaning import rebuild, rebuild_data, selection, streams
+from nbmem.errors import NbmemError, brief
+from nbmem.heap import cycles, inert
 
-_LONG = 1000  # a container this long is worth writing out even if it holds no buffer
-_PLAIN = frozenset(map(id, (*CONTAINERS, frozenset, str, bytes, bytearray, int, float, bool, types.NoneType)))
+_PLAIN = frozenset(
+    map(id, (*CONTAINERS, frozenset, bytearray, complex, range, decimal.Decimal, *inert.ATOMS))
+)
+_DATES = (datetime.date, datetime.time, datetime.timedelta)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+class _Key(NamedTuple):
+    """Stands for the object that the loader finds by this persistent id."""
+
+    kind: str
+    position: int
+
+
+class _SeparatePickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes], keep: Callable[[Any], object]) -> None:
+        super().__init__(file, protocol=5)
+        self._keep = keep
+
+    def persistent_id(self, obj: Any) -> object:
+        return self._keep(obj)
 
 
 class Saver(pickle.Pickler):
@@ -25,78 +47,90 @@ class Saver(pickle.Pickler):
         file: IO[bytes],
         data: IO[bytes],
         inventory: Inventory,
-        doomed: set[int],
+        chosen: selection.Selection,
         progress: streams.Progress,
+        has_room: bool,
     ) -> None:
-        super().__init__(file, protocol=4)
+        """`has_room`: whether RAM has room for the copies that a native object's own pickling makes."""
+        super().__init__(file, protocol=5)
         self.kept: dict[int, Any] = {}
+        self.unsaved: dict[int, str] = {}  # the native objects in `kept` that could not be written, and why
         self._data, self._inventory, self._heap, self._progress = data, inventory, inventory.heap, progress
+        self._chosen, self._written, self._has_room = chosen, chosen.written(), has_room
         self._streamed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
-        self._weak_targets: dict[int, Any] = {}
+        self._places: set[int] = set()  # ids of the containers that restores write into
+        self._weak_targets = {
+            id(ref): obj
+            for obj in map(self._heap.objects.__getitem__, self._written)
+            for ref in selection.plain_watches(obj)
+        }
         self._left_to_pickle = -1  # the last node that had no recipe: the culprit if pickling fails
-        self._written = self._choose(doomed)
-
-    def _choose(self, doomed: set[int]) -> set[int]:
-        """The dying nodes that lead to a dying buffer or model, strongly or through a weak reference."""
-        heap = self._heap
-        waiting = [
-            node
-            for node in doomed
-            if (node in heap.buffers and heap.buffers[node].nbytes)
-            or node in self._inventory.modules
-            or (inert.is_exactly(heap.objects[node], CONTAINERS) and len(heap.objects[node]) >= _LONG)
-        ]
-        chosen = set(waiting)
-        while waiting:
-            node = waiting.pop()
-            plain_watches = [ref for ref in weakref.getweakrefs(heap.objects[node]) if _is_plain_watch(ref)]
-            self._weak_targets.update((id(ref), heap.objects[node]) for ref in plain_watches)
-            above = (doomed.intersection(heap.parents[node]) | self._inventory.nodes(plain_watches)) - chosen
-            chosen |= above
-            waiting += above
-        return chosen
 
     def save_all(self, restores: list[Restore]) -> None:
+        self._places = {id(restore.place()) for restore in restores} - {id(None)}
         try:
             self.dump(restores)
         except (TypeError, pickle.PicklingError) as error:
-            if self._left_to_pickle not in self._heap.masks:
+            node, reason = self._left_to_pickle, str(error).partition("\n")[0][:200]
+            if node < 0:
                 raise
-            path = self._inventory.snapshot.paths.to(self._left_to_pickle)
-            reason = str(error).partition("\n")[0][:200]
-            raise NbmemError(f"{path} cannot be saved for undo ({reason})") from None
+            has_path = node in self._heap.masks
+            what = self._inventory.snapshot.paths.to(node) if has_path else f"a {self._heap.title(node)}"
+            raise NbmemError(f"{what} cannot be saved for undo ({reason})") from None
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
         if type(obj) is rebuild_data.Streamed:
             return "array", self._data.tell(), *streams.write_array(self._data, obj.array, self._progress)
+        if type(obj) is _Key:
+            return tuple(obj)
         node = self._heap.index.get(id(obj))
         if not (self._is_temporary(obj) if node is None else node in self._written):
-            self.kept[id(obj)] = obj
-            return "kept", id(obj)
-        if _is_storage(obj) and self._array_behind(obj) is None:
+            return self._keep(obj)
+        if _is_storage(obj) and self._source_of(obj) is None:
             if id(obj) not in self._streamed:
                 key = ("storage", self._data.tell(), *streams.write_storage(self._data, obj, self._progress))
                 self._streamed[id(obj)] = obj, key
             return self._streamed[id(obj)][1]
         return None
 
+    def _keep(self, obj: Any) -> tuple[str, int]:
+        self.kept[id(obj)] = obj
+        return "kept", id(obj)
+
     def _is_temporary(self, obj: Any) -> bool:
         """For what the walk has not seen: whether it is plain data, or was made by a recipe just now."""
-        if id(obj) in self._heap.boundaries or inert.is_a(obj, _CODE):
+        if id(type(obj)) in _PLAIN:
+            return id(obj) not in self._heap.boundaries and id(obj) not in self._places
+        if id(obj) in self._heap.boundaries or id(obj) in self._places or inert.is_a(obj, _CODE):
             return False
-        has_contents = inert.class_flags(type(obj)) & inert.COLLECTED_TYPE or inert.is_a(
-            obj, arrays.array_type() or ()
-        )
-        return id(type(obj)) in _PLAIN or bool(has_contents)
+        values = filter(None, (*_DATES, arrays.array_type(), inert.loaded("numpy", "generic")))
+        return bool(inert.class_flags(type(obj)) & inert.COLLECTED_TYPE) or inert.is_a(obj, tuple(values))
 
     def _lender_of(self, borrower: Any) -> Any:
-        """The storage, or the array with memory of its own, that `borrower` lies in. None if unknown."""
-        node = self._inventory.snapshot.lenders.get(self._heap.index.get(id(borrower), -1))
-        lender = None if node is None else self._heap.objects[node]
-        is_own_array = node in self._inventory.arrays and arrays.field(lender, "flags").owndata
-        return lender if is_own_array or node in self._inventory.storages else None
+        """The storage, array or `bytearray` in whose memory `borrower` lies. None if that is unknown."""
+        node = self._heap.index.get(id(borrower), -1)
+        lender = self._inventory.snapshot.lenders.get(node, node)
+        if lender != node and (
+            lender in self._inventory.storages or _owns_its_data(self._heap.objects[lender])
+        ):
+            return self._heap.objects[lender]
+        buffer = self._heap.buffers.get(lender)
+        if buffer is None or buffer.device != "cpu":
+            return None
+        ends = buffer.address, buffer.address + buffer.nbytes + buffer.mapped - 1
+        return next((obj for obj, span in self._exporters if ends[0] in span and ends[1] in span), None)
 
-    def _array_behind(self, storage: Any) -> Any:
+    @cached_property
+    def _exporters(self) -> list[tuple[Any, range]]:
+        """What `frombuffer` may have been given, and undo can give it again."""
+        found = (
+            (obj, native.writable_range(obj))
+            for node, obj in enumerate(self._heap.objects)
+            if node not in self._chosen.dying or type(obj) is bytearray
+        )
+        return [(obj, span) for obj, span in found if span]
+
+    def _source_of(self, storage: Any) -> Any:
         lender = self._lender_of(storage)
         return None if _is_storage(lender) else lender
 
@@ -107,26 +141,60 @@ class Saver(pickle.Pickler):
         if type(reader) is tensors.TensorReader:
             return rebuild_data.tensor_recipe(obj)
         if type(reader) is tensors.StorageReader:
-            return rebuild_data.borrowed_storage_recipe(obj, self._array_behind(obj))
+            return rebuild_data.borrowed_storage_recipe(obj, self._source_of(obj))
         if type(reader) is arrays.ArrayReader:
             return rebuild_data.array_recipe(obj, self._lender_of) or NotImplemented
         if arrays.is_pandas(obj):
             return rebuild_data.table_recipe(obj) if arrays.is_table(obj) else NotImplemented
         node = self._heap.index.get(id(obj))
-        if node is not None and (recipe := rebuild.recipe_for(obj)):
+        if node is not None and self._chosen.pickles_itself(node):
+            return self._own_pickling(obj)
+        if node is not None and (
+            recipe := rebuild.recipe_for(obj, lambda part: self._leads_back(part, node))
+        ):
             return recipe
         self._left_to_pickle = -1 if node is None else node
         return NotImplemented
+
+    def _leads_back(self, part: object, node: int) -> bool:
+        return self._cycles.get(self._heap.index.get(id(part), -1)) == self._cycles[node]
+
+    @cached_property
+    def _cycles(self) -> dict[int, int]:
+        """A number for each node that is written. The members of one cycle share theirs."""
+        groups = cycles.components(self._written, self._heap.kids, self._heap.parents)
+        return {node: number for number, group in enumerate(groups) for node in group}
+
+    def _own_pickling(self, obj: Any) -> rebuild.Recipe:
+        """In a pickle of its own, since a pickler keeps all the states that it has written until it ends."""
+        position = self._data.tell()
+        try:
+            if not self._has_room:
+                raise MemoryError("too little RAM is left for the copy that saving makes")
+            _SeparatePickler(self._data, self._keep_if_it_lives).dump(obj)
+        except OSError:
+            raise
+        except Exception as error:
+            self._data.truncate(self._data.seek(position))
+            self.unsaved[id(obj)] = f"a {inert.type_name(obj)} cannot be saved for undo ({brief(error)})"
+            return rebuild.same, (_Key(*self._keep(obj)),)
+        self._progress(self._data.tell() - position)
+        variables = inert.instance_vars(obj).items()
+        others = {k: v for k, v in variables if self._heap.index.get(id(v)) not in self._chosen.above_natives}
+        return rebuild.recipe(rebuild.same, (_Key("separate", position),), rebuild.add_missing, others)
+
+    def _keep_if_it_lives(self, obj: Any) -> tuple[str, int] | None:
+        node = self._heap.index.get(id(obj))
+        lives = inert.is_a(obj, _CODE) if node is None else node not in self._written
+        return self._keep(obj) if lives else None
 
 
 def _is_storage(obj: object) -> bool:
     return inert.is_a(obj, inert.loaded("torch._C", "StorageBase") or ())
 
 
-def _is_plain_watch(ref: Any) -> bool:
-    return (type(ref) is weakref.ref and ref.__callback__ is None) or inert.is_exactly(
-        ref, weakref.ProxyTypes
-    )
+def _owns_its_data(obj: object) -> bool:
+    return inert.is_a(obj, arrays.array_type() or ()) and bool(arrays.field(obj, "flags").owndata)
 
 
 class Loader(pickle.Unpickler):
@@ -144,6 +212,10 @@ class Loader(pickle.Unpickler):
         if kind == "kept":
             return self._kept[position]
         self._data.seek(position)
+        if kind == "separate":
+            loaded = Loader(self._data, self._data, self._kept, self._progress).load()
+            self._progress(self._data.tell() - position)
+            return loaded
         if kind == "array":
             return streams.read_array(self._data, self._progress, *arguments)
         if position not in self._storages or not arguments[0]:

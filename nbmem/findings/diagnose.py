@@ -12,6 +12,7 @@ from nbmem.findings import (
     gradients,
     graphs,
     growing,
+    insides,
     leftovers,
     machinery,
     optimizers,
@@ -20,7 +21,7 @@ from nbmem.findings import (
     slices,
     superseded,
 )
-from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding, places_of
+from nbmem.findings.evidence import DISPOSABLE, USER, Diagnosis, Evidence, cut_of, holding, names, places_of
 from nbmem.findings.remedies import with_disposables
 from nbmem.heap import patience
 from nbmem.heap.owners import Kind
@@ -62,12 +63,34 @@ def diagnose(evidence: Evidence) -> list[Diagnosis]:
             diagnosis.buffers -= evidence.claimed
             if not _sizes(evidence, diagnosis):
                 continue
+            _spare_libraries(evidence, diagnosis)
             if diagnosis.changes or diagnosis.safe:
                 diagnosis.changes += with_disposables(evidence, diagnosis.buffers, DISPOSABLE)
                 _mention_disposables(evidence, diagnosis, diagnosis.buffers)
+            _limit_action(evidence, diagnosis)
             evidence.claimed |= diagnosis.buffers
             found.append(diagnosis)
     return found
+
+
+def _spare_libraries(evidence: Evidence, diagnosis: Diagnosis) -> None:
+    node = insides.library_object_edited(evidence, diagnosis.changes)
+    if node is not None:
+        holders = wording.code(names(evidence.users_of([node])))
+        diagnosis.changes, diagnosis.action, diagnosis.safe = [], "", False
+        diagnosis.advice = (
+            f"It is inside a library's {evidence.heap.title(node)}, which taking it out could break. "
+            f"Use the library's own way to release it, or delete {holders or 'the whole'}."
+        )
+
+
+def _limit_action(evidence: Evidence, diagnosis: Diagnosis) -> None:
+    if not diagnosis.changes:
+        return
+    doomed = evidence.heap.doomed(cut_of(diagnosis.changes))
+    diagnosis.lossless = not evidence.losses(diagnosis.changes, doomed)
+    if not evidence.matters(diagnosis.buffers or ()):  # it is shown as a bug, and there is nothing to gain
+        diagnosis.safe = diagnosis.stale = False
 
 
 def _guarded(rule: Callable[[Evidence], Iterator[Diagnosis]], evidence: Evidence) -> Iterator[Diagnosis]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from nbmem import wording
-from nbmem.actions.changes import Change
+from nbmem.actions.changes import GRAPHS, Change
 from nbmem.adapters.inventory import Inventory
 from nbmem.adapters.scan import Snapshot
 from nbmem.heap import inert
@@ -36,11 +36,11 @@ class Diagnosis:
     action: str = ""
     changes: list[Change] = field(default_factory=list)
     buffers: set[int] | None = None
-    lossless: bool = True
     safe: bool = False
     stale: bool = False  # `%memclean --stale` takes it
     always_show: bool = False  # a bug as well as a leak, so its size does not matter
     heading_for: tuple[str, str, int] | None = None  # device, path and full size; shown at any size
+    lossless: bool = field(default=True, init=False)  # `diagnose` derives it from the changes
 
 
 def cut_of(changes: Iterable[Change]) -> Cut:
@@ -55,7 +55,7 @@ def places_of(changes: Iterable[Change]) -> set[str]:
             if root.owner.kind is not Kind.UNDO:
                 places.add(root.owner.kind.name if root.owner.kind in DISPOSABLE else root.path)
         if not change.cut.roots:
-            places.update(restore.label for restore in change.restores or ())
+            places.update(restore.label for restore in change.restores if restore.label)
     return places
 
 
@@ -112,6 +112,16 @@ class Evidence(Inventory):
         cut = cut_of(diagnosis.changes)
         below = self.heap.below(*(root.node for root in cut.roots), *(child for _, child in cut.edges))
         return (below & self.heap.buffers.keys()) | (diagnosis.buffers or set())
+
+    def losses(self, changes: list[Change], doomed: set[int]) -> list[str]:
+        """What undo could not bring back after these changes. A graph that dies is never saved."""
+        values = self.nodes(
+            value for change in changes for each in change.restores for value in each.values()
+        )
+        saved = reach(values, self.heap.kids, avoid=self.graph_nodes) & self.tensors & doomed
+        has_graphs = any(self.kid_in(node, self.graph_nodes) is not None for node in saved)
+        found = [*(change.loses for change in changes), GRAPHS if has_graphs else ""]
+        return list(dict.fromkeys(filter(None, found)))
 
     def group(self, cuts: Mapping[Key, Cut]) -> list[tuple[list[Key], set[int]]]:
         """Sort `cuts` into groups that must go together, each with the buffers that it would free."""
@@ -229,7 +239,7 @@ class Evidence(Inventory):
         overlaps = [
             (self.heap.size(self.remains_of(departure) & buffers), departure)
             for departure in reversed(self.history.departures)
-            if role in (None, departure.value.role)
+            if role in (None, departure.value.role) or (role == "model" and departure.value.has_model)
         ]
         enough = [pair for pair in overlaps if pair[0] * 10 >= max(1, self.heap.size(buffers))]
         return (

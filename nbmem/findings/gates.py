@@ -102,7 +102,8 @@ def cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
     made = []
     for node, wrapper in zip(gate.nodes, caches, strict=True):
         stay = evidence.nodes([inert.instance_vars(wrapper), inert.attribute(wrapper, "__wrapped__")])
-        made.append(changes.call(wrapper.cache_clear, node, set(evidence.heap.kids[node]) - stay))
+        entries = set(evidence.heap.kids[node]) - stay
+        made.append(changes.call(wrapper.cache_clear, node, entries, "the cache's entries"))
     return Diagnosis(
         kind="function-cache",
         verdict="suspect",
@@ -112,7 +113,6 @@ def cache(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         advice=f"Run `{gate.path}.cache_clear()`.",
         action=f"Clear the cache of {gate.path}",
         changes=made,
-        lossless=False,
     )
 
 
@@ -196,10 +196,10 @@ def generator(evidence: Evidence, gate: Gate) -> Diagnosis | None:
         advice=f"If you are done with it, run `{gate.path}.close()`.",
         action=f"Close {gate.path}",
         changes=[
-            changes.call(evidence.objects[node].close, node, evidence.heap.kids[node]) for node in paused
+            changes.call(evidence.objects[node].close, node, evidence.heap.kids[node], "the generator")
+            for node in paused
         ],
         buffers=None if paused else gate.buffers,
-        lossless=False,
     )
 
 
@@ -221,7 +221,7 @@ def _idle_holder(evidence: Evidence, gate: Gate, kind: str, cause: str, can_save
     if not gate.idle:
         return None
     for change in () if can_save else remedy.changes:
-        change.restores, change.rescues_models = [], True
+        change.restores, change.loses = [], wording.code(names(holders))
     return Diagnosis(
         kind=kind,
         verdict="suspect",
@@ -230,7 +230,6 @@ def _idle_holder(evidence: Evidence, gate: Gate, kind: str, cause: str, can_save
         advice=remedy.advice("If you are done with it, run"),
         action=remedy.label(),
         changes=remedy.changes,
-        lossless=can_save,
     )
 
 
@@ -247,6 +246,7 @@ def exception(evidence: Evidence, gate: Gate) -> Diagnosis | None:
             functools.partial(BaseException.with_traceback, evidence.objects[node], None),
             node,
             set(gate.nodes).intersection(heap.kids[node]),
+            "the tracebacks",
         )
         for node in errors
     ]

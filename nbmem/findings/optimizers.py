@@ -9,6 +9,7 @@ from nbmem.actions import changes
 from nbmem.adapters import models, tensors
 from nbmem.findings import remedies
 from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, told
+from nbmem.findings.remedies import Remedy
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.terms import Cut
 from nbmem.heap.walk import reach
@@ -30,18 +31,48 @@ def stale_optimizers(evidence: Evidence) -> Iterator[Diagnosis]:
             continue
         if trained & owned:
             yield _out_of_step(evidence, node, lost)
-        elif 2 * len(lost) >= len(trained) and (departure or not _may_be_its_own(evidence, node)):
-            handled |= trained
-            yield _orphan(evidence, node, trained, departure)
+        elif 2 * len(lost) >= len(trained):
+            had_a_model = departure is not None or _had_a_model(evidence, lost)
+            if had_a_model or _may_have_had_a_model(evidence, node):
+                handled |= trained
+                remedy = remedies.retire(evidence, {node}, trained)
+                if had_a_model:
+                    yield _orphan(evidence, node, remedy, departure)
+                else:
+                    yield _without_a_model(evidence, node, remedy)
+                yield from remedies.awaiting_backward(evidence, remedy)
 
 
-def _may_be_its_own(evidence: Evidence, node: int) -> bool:
-    """`Adam([nn.Parameter(...)])` never had a model. One weight in a busy optimizer is taken for that."""
-    return len(evidence.trained_by(node)) == 1 and not evidence.idle([node]) and bool(evidence.history.names)
+def _had_a_model(evidence: Evidence, lost: set[int]) -> bool:
+    """For when no deletion was seen. `Adam([nn.Parameter(a), nn.Parameter(b)])` never had one."""
+    if any(not lost.isdisjoint(evidence.weights(model)) for model in evidence.models):
+        return True  # only an output, a traceback or garbage still has it
+    # A script has no cells in which to see a deletion, so weights that nothing else leads to must do.
+    is_script = evidence.snapshot.scope.shell is None
+    return is_script and evidence.buffers_of(lost).isdisjoint(evidence.outside_training)
 
 
-def _orphan(evidence: Evidence, node: int, weights: set[int], departure: Departure | None) -> Diagnosis:
-    name, remedy = evidence.paths.to(node), remedies.retire(evidence, {node}, weights)
+def _may_have_had_a_model(evidence: Evidence, node: int) -> bool:
+    """The model may have gone before nbmem was loaded, or within the cell that made the optimizer."""
+    return any(usage.from_parameters or usage.used_in is None for usage in evidence.usages([node]))
+
+
+def _without_a_model(evidence: Evidence, node: int, remedy: Remedy) -> Diagnosis:
+    name = evidence.paths.to(node)
+    return Diagnosis(
+        kind="stale-optimizer",
+        verdict="suspect",
+        subject=name,
+        summary=f"No model has the parameters that `{name}` trains, so it has probably outlived its model.",
+        advice=remedy.advice("If you are done with it, run"),
+        action=remedy.label(),
+        changes=remedy.changes,
+        stale=True,
+    )
+
+
+def _orphan(evidence: Evidence, node: int, remedy: Remedy, departure: Departure | None) -> Diagnosis:
+    name = evidence.paths.to(node)
     holders = names(evidence.users_of(evidence.freed(cut_of(remedy.changes)))) or [name]
     summary = (
         f"`{name}` belongs to a model that is gone.{told(departure)} "
@@ -57,15 +88,7 @@ def _orphan(evidence: Evidence, node: int, weights: set[int], departure: Departu
         advice = (
             f"Make a new one: `{name} = {_constructor(evidence, node)}({departure.name}.parameters(), ...)`."
         )
-    # Detaching a loss is only harmless if no model in use is waiting for its gradients.
-    detached = [
-        edge[1] for change in remedy.changes for edge in change.cut.edges if edge[1] in evidence.graph_nodes
-    ]
-    trains_others = (
-        evidence.heap.below(*detached)
-        & evidence.where(models.is_parameter)
-        & evidence.outside_training - weights
-    )
+    edits = any(parent not in evidence.tensors for parent, _ in cut_of(remedy.changes).edges)
     wrappers = set(remedy.removed) - {
         root.path
         for each in {*evidence.optimizers, *evidence.where(models.is_scheduler)}
@@ -80,7 +103,7 @@ def _orphan(evidence: Evidence, node: int, weights: set[int], departure: Departu
         action=remedy.label(),
         changes=remedy.changes,
         buffers=None if remedy.changes else evidence.freed(evidence.heap.cut_of(evidence.users_of([node]))),
-        safe=not (remedy.edits_objects or wrappers or trains_others),
+        safe=not (remedy.blanked or edits or wrappers),
         stale=True,
         always_show=untrained,
     )

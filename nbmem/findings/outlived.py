@@ -23,7 +23,8 @@ def outlived(evidence: Evidence) -> Iterator[Diagnosis]:
         elif node in seen or not evidence.is_named(node) or not evidence.matters(evidence.heap.below(node)):
             continue
         else:
-            found = _back_reference(evidence, departure, node) or _still_held(evidence, departure, node)
+            found = _back_reference(evidence, departure, node)
+            yield from () if found else _still_held(evidence, departure, node)
         seen.add(node)
         if found:
             yield found
@@ -51,13 +52,13 @@ def _back_reference(evidence: Evidence, departure: Departure, node: int) -> Diag
     )
 
 
-def _still_held(evidence: Evidence, departure: Departure, node: int) -> Diagnosis | None:
+def _still_held(evidence: Evidence, departure: Departure, node: int) -> Iterator[Diagnosis]:
     heap, holders = evidence.heap, evidence.users_of([node])
     is_model = departure.value.role == "model"
     if Owner(Kind.NAME, departure.name) in holders or evidence.used_after(names(holders), departure):
-        return None  # wrapped under the same name, handed over, or wanted
+        return  # wrapped under the same name, handed over, or wanted
     if not evidence.is_held_directly(node, evidence.outside_training) or _is_part_of_a_model(evidence, node):
-        return None
+        return
     if not departure.deleted:
         # Reusing a name says little. An alias or a container was given the old value on purpose.
         on_purpose = (
@@ -65,10 +66,10 @@ def _still_held(evidence: Evidence, departure: Departure, node: int) -> Diagnosi
             for h in holders
         )
         if not is_model or any(on_purpose):
-            return None
+            return
     remedy = remedies.retire(evidence, {node}, evidence.weights(node) if is_model else set())
     joint = names(evidence.users_of(evidence.freed(cut_of(remedy.changes))))
-    return Diagnosis(
+    yield Diagnosis(
         kind="stale-model" if is_model else "outlived",
         verdict="leak" if departure.deleted and is_model else "suspect",
         subject=departure.name,
@@ -79,6 +80,7 @@ def _still_held(evidence: Evidence, departure: Departure, node: int) -> Diagnosi
         changes=remedy.changes,
         stale=is_model,
     )
+    yield from remedies.awaiting_backward(evidence, remedy)
 
 
 def _is_part_of_a_model(evidence: Evidence, node: int) -> bool:

@@ -102,9 +102,14 @@ def _registry(
         )
         found.advice = "Call `plt.close(fig)` after saving each one, or `plt.close('all')` now."
         close = inert.loaded("matplotlib._pylab_helpers", "Gcf").destroy
-        found.action, found.lossless = f"Close {wording.count(len(figures), 'figure')}", False
+        found.action = f"Close {wording.count(len(figures), 'figure')}"
         found.changes = [
-            changes.call(functools.partial(close, evidence.objects[node]), evidence.node_of(owner), [node])
+            changes.call(
+                functools.partial(close, evidence.objects[node]),
+                evidence.node_of(owner),
+                [node],
+                "the figures",
+            )
             for node in figures
         ]
     elif widgets:
@@ -143,7 +148,7 @@ def _cycle(
             found.advice = "Use `torch.autograd.grad`, or call `zero_grad()` before you drop the model."
         elif node in evidence.arrays and arrays.field(objects[node], "flags").owndata:
             clear = functools.partial(arrays.array_type().fill, objects[node], None)
-            found.changes.append(changes.call(clear, node, heap.kids[node]))
+            found.changes.append(changes.call(clear, node, heap.kids[node], "the cycle"))
             cause = " The cycle runs through a NumPy object array."
             found.advice = "Use a list instead, or point back with `weakref.ref`."
     found.summary += cause + evidence_text

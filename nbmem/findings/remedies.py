@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 
 from nbmem import wording
 from nbmem.actions import changes
 from nbmem.actions.changes import Change
 from nbmem.adapters import models, tensors
 from nbmem.adapters.inventory import CONTAINERS
-from nbmem.findings.evidence import Evidence, cut_of
+from nbmem.findings.backward import Graphs
+from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names
 from nbmem.heap import inert
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.walk import reach
@@ -31,7 +32,8 @@ class Remedy:
     removed: list[str] = field(default_factory=list)  # names
     blanked: list[str] = field(default_factory=list)  # paths
     detached: list[str] = field(default_factory=list)  # paths
-    edits_objects: bool = False  # it sets an attribute of some object to None
+    awaiting: list[int] = field(default_factory=list)  # results that keep their graphs, because of `observer`
+    observer: str = ""
 
     def code(self) -> str:
         lines = [f"del {', '.join(self.removed)}"] if self.removed else []
@@ -86,15 +88,14 @@ def let_go(evidence: Evidence, nodes: set[int], in_place: bool = False) -> Remed
         if all(made):
             remedy.changes += filter(None, made)
             remedy.blanked += labels
-            is_container = (
-                inert.is_a(objects[parent], CONTAINERS) and evidence.paths.dict_owner(parent) is None
-            )
-            remedy.edits_objects |= not is_container
     return remedy
 
 
 def retire(evidence: Evidence, nodes: set[int], weights: set[int], in_place: bool = False) -> Remedy:
-    """Let go of `nodes`, and of the optimizers, schedulers and graphs that would keep `weights` alive."""
+    """Let go of `nodes`, and of the optimizers, schedulers and graphs that would keep `weights` alive.
+
+    The graphs all stay if a backward through one of them could reach something else of the user's.
+    """
     heap = evidence.heap
     optimizers = {
         node for node in evidence.optimizers if (own := evidence.trained_by(node)) and own <= weights
@@ -103,11 +104,42 @@ def retire(evidence: Evidence, nodes: set[int], weights: set[int], in_place: boo
     remedy = let_go(evidence, nodes | optimizers | schedulers, in_place)
     going = heap.doomed(cut_of(remedy.changes))
     not_graphs = evidence.heap.masks.keys() - evidence.graph_nodes - evidence.results - weights
-    for node in sorted((evidence.results & reach(weights, heap.parents, avoid=not_graphs)) - going - weights):
-        if change := detach(evidence, node):
-            remedy.changes.append(change)
-            remedy.detached.append(evidence.paths.to(node))
+    results = (evidence.results & reach(weights, heap.parents, avoid=not_graphs)) - going - weights
+    if not results:
+        return remedy
+    graphs = Graphs(evidence, results)
+    made = {
+        n: change for n in sorted(results) if (change := changes.free_graph(evidence, n, n in graphs.spent))
+    }
+    remedy.observer = graphs.observer(evidence.doomed(cut_of([*remedy.changes, *made.values()]))) or ""
+    if remedy.observer:
+        remedy.awaiting = sorted(results)
+    else:
+        remedy.changes += made.values()
+        remedy.detached += map(evidence.paths.to, made)
     return remedy
+
+
+def awaiting_backward(evidence: Evidence, remedy: Remedy) -> Iterator[Diagnosis]:
+    """What `retire` left for the user to decide. Yield it after the diagnosis that has `remedy`."""
+    if not remedy.awaiting:
+        return
+    holders = names(evidence.users_of(remedy.awaiting))
+    with_graphs = replace(
+        remedy,
+        changes=[*remedy.changes, *filter(None, (detach(evidence, node) for node in remedy.awaiting))],
+        detached=list(map(evidence.paths.to, remedy.awaiting)),
+    )
+    yield Diagnosis(
+        kind="graph",
+        verdict="suspect",
+        subject=holders[0],
+        summary=f"{holding(holders, 'keep')} the weights of an old model in an autograd graph. "
+        f"A backward can still reach {remedy.observer} through it, so only this action detaches it.",
+        advice=with_graphs.advice("If no backward is coming, run"),
+        action=with_graphs.label(),
+        changes=with_graphs.changes,
+    )
 
 
 def detach(evidence: Evidence, node: int) -> Change | None:

@@ -70,6 +70,7 @@ def old_trials(evidence: Evidence) -> Iterator[Diagnosis]:
                 changes=remedy.changes,
                 stale=True,
             )
+            yield from remedies.awaiting_backward(evidence, remedy)
 
 
 def _are_trials(
@@ -144,6 +145,7 @@ def idle_models(evidence: Evidence) -> Iterator[Diagnosis]:
                 changes=remedy.changes,
                 stale=True,
             )
+            yield from remedies.awaiting_backward(evidence, remedy)
 
 
 def loaded_checkpoints(evidence: Evidence) -> Iterator[Diagnosis]:

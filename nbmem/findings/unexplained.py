@@ -18,7 +18,7 @@ def notes(
     evidence: Evidence, unattributed: int, only: Collection[int | None] | None = None
 ) -> tuple[str, ...]:
     """`only` narrows it to those cells."""
-    by_cell = {cell: n for cell, n in _still_here(evidence).items() if only is None or cell in only}
+    by_cell = {cell: n for cell, n in still_here(evidence).items() if only is None or cell in only}
     total = min(sum(by_cell.values()), unattributed)
     if total < max(_NOTICEABLE, evidence.threshold):
         return ()
@@ -32,7 +32,7 @@ def notes(
     )
 
 
-def _still_here(evidence: Evidence) -> Counter[int]:
+def still_here(evidence: Evidence) -> Counter[int]:
     """By cell. What a later cell gave back comes off the latest gains."""
     surpluses, found = evidence.history.surpluses, Counter[int]()
     if sum(max(0, each.gained - each.in_buffers) for each in surpluses) < _NOTICEABLE:

@@ -13,6 +13,7 @@ from nbmem.ipython.aftermath import Aftermath
 from nbmem.ipython.guarding import Guard
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.magics import FAMILIES
+from nbmem.ipython.removed_names import RemovedNames
 from nbmem.meters.pressure import Pressure
 from nbmem.session import session
 from nbmem.settings import Nbmem
@@ -26,6 +27,7 @@ def load(shell: Any) -> None:
     session.pressure = Pressure()
     hooks.add_watcher(lambda: Guard(session, shell))
     hooks.add_watcher(lambda: Aftermath(session))
+    hooks.add_watcher(lambda: RemovedNames(session, shell))
     shell.register_magics(*(family(shell, hooks) for family in FAMILIES))
     hooks.install()
     folder.sweep(session.settings.undo_folder)

@@ -222,7 +222,9 @@ class CellHooks:
             for d in history.departures
             if d.cell == self._session.cell and (d.deleted or d.value.role)
         )
-        if any(
+        if not self._session.has_saved_copies:
+            return
+        if self._session.store.count_holders() or any(
             not serials.isdisjoint(saved.serials)
             for serials in dropped
             for saved in self._session.store.stack

@@ -16,8 +16,12 @@ def cleanup_blocks(result: Cleanup) -> list[Block]:
     amounts = {name: n for name, n in (result.predicted if result.dry_run else result.freed).items() if n > 0}
     if result.dry_run:
         answer = f"This would free {by_device(amounts)}. Nothing has been changed."
+    elif amounts and not result._is_partial:
+        answer = f"Freed {by_device(amounts)}."
+    elif result.steps and (returned := {name: n for name, n in result.returned.items() if n >= wording.MIB}):
+        answer = f"Gave back {by_device(returned)}."
     else:
-        answer = f"Freed {by_device(amounts)}." if amounts else "No tensors or arrays were freed."
+        answer = f"Freed at least {by_device(amounts)}." if amounts else "No tensors or arrays were freed."
     found: list[Block] = [
         Line(answer, "heading"),
         *(Line(f"- {step}") for step in result.steps),
@@ -43,16 +47,10 @@ def cleanup_blocks(result: Cleanup) -> list[Block]:
 
 
 def undo_blocks(result: Undo) -> list[Block]:
-    if result.notes:
-        return [Line(note) for note in result.notes]
-    found: list[Block] = [
-        Line(
-            f"Brought back {wording.listing(result.restored, 12)}."
-            if result.restored
-            else "There is nothing to undo.",
-            "heading",
-        )
-    ]
+    found: list[Block] = list(map(Line, result.notes))
+    if result.restored:
+        found.insert(0, Line(f"Brought back {wording.listing(result.restored, 12)}.", "heading"))
+    found = found or [Line("There is nothing to undo.", "heading")]
     if result.remaining:
         found.append(
             Line(f"{wording.count(result.remaining, 'earlier cleanup')} can still be undone.", "quiet")

@@ -203,7 +203,7 @@ class _Case:
         if leaked := sum(each.bytes for each in self.leaks):
             advice += f" {self._command(self.leaks)} frees {size(leaked)} of leaks. {self.enough(leaked)}"
         elif self.survey.evidence.snapshot.is_partial:
-            advice += " The walk was partial, so leaks were not looked for."
+            advice += f" The walk was partial, so leaks were not looked for. {self.survey.way_out()}"
         elif "No cleanup" not in advice:
             advice = f"Nothing stale is in the way, so cleaning up would not be enough. {advice}"
         return "too-large", summary, advice

@@ -63,6 +63,7 @@ def _record_use(history: History, touched: Touched, name: str, value: Value, cel
         usage.is_loop_variable = name in touched.mentions.loop_variables
     if not is_same:
         usage.bound, usage.bound_in = history.tick, cell
+    usage.from_parameters |= is_new and not words.isdisjoint(("parameters", "named_parameters"))
     usage.value, usage.used, usage.used_in = value, history.tick, cell
     usage.loaded_from |= name in touched.used and "load_state_dict" in words
 
@@ -98,6 +99,7 @@ def _value(history: History, touched: Touched, name: str, keys: list[int]) -> Va
         nbytes=sum(map(attrgetter("nbytes"), stamps)),
         unwatched=frozenset(compress(keys, map(not_, map(attrgetter("watch"), stamps)))),
         role="model" if models.is_module(obj) else "optimizer" if models.is_optimizer(obj) else "",
+        has_model=models.is_module(obj) or (bool(stamps) and touched.has_model_in(name)),
     )
 
 

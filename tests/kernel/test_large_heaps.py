@@ -16,7 +16,7 @@ def budget(notebook):
 
 
 @pytest.mark.parametrize("setting", ["walk_seconds = 0", "walk_memory = '1MiB'"])
-def test_past_its_budget_a_walk_is_partial_and_frees_nothing(notebook, budget, setting):
+def test_past_its_budget_a_walk_is_partial_and_removes_only_what_is_named(notebook, budget, setting):
     notebook.cells("rows = [torch.ones(4)[1:] for _ in range(5000)]; data = mib(4)", "mib(4)")
     budget(setting)
     report = notebook.report()
@@ -24,9 +24,12 @@ def test_past_its_budget_a_walk_is_partial_and_frees_nothing(notebook, budget, s
     assert all(each["at_least"] for each in report["holders"])
     assert [each for each in report["findings"] if each["verdict"] != "cache"] == []
     assert "partial" in notebook.run("%memreport").text
-    for command in ("%memclean", "%memclean data", "%memclean data --no-undo"):
-        assert "walk was partial" in notebook.run(command, raises=True).error
+    assert "rows" in [each["name"] for each in report["holders"]]
+    assert "walk was partial" in notebook.run("%memclean").text
     assert notebook.value("['data' in globals(), len(Out)]") == [True, 1]
+    notebook.cells("watch = weakref.ref(data.untyped_storage())", "%memclean data", "assert watch() is None")
+    notebook.cells("%memundo", "assert data.sum() == 2**20", "%memclean rows --no-undo")
+    assert notebook.value("'rows' in globals()") is False
 
 
 @pytest.mark.parametrize(
