@@ -20,6 +20,7 @@ class Growth(NamedTuple):
     workers: Sequence[Worker]  # only if the growth is theirs
     projection: Projection | None
     in_forward: str = ""  # the class of the model whose forward pass is running
+    unweighed: Place | None = None  # the largest variable that could only be weighed in part
     failure: str = ""  # the error that kept the variables from being weighed
 
 
@@ -68,6 +69,10 @@ def _rate(rate: float) -> str:
     return f"{size(int(rate))}/s" if rate >= wording.MIB else f"{size(int(60 * rate))}/min"
 
 
+def _amount(place: Place) -> str:
+    return f"{'at least' if place.is_partial else 'about'} {size(place.nbytes)}"
+
+
 def _causes(growth: Growth) -> Iterator[str]:
     place = growth.place
     if growth.workers:
@@ -78,7 +83,7 @@ def _causes(growth: Growth) -> Iterator[str]:
         )
     elif place:
         items = f" in {wording.count(place.items, 'item')}" if place.items else ""
-        yield f"{place.label} is growing, and holds about {size(place.nbytes)}{items}."
+        yield f"{place.label} is growing, and holds {_amount(place)}{items}."
         if place.items and place.capacity and place.capacity > place.items:
             full = size(place.nbytes * place.capacity // place.items)
             yield f"Full, at {place.capacity:,} items, it will hold {full}."
@@ -86,6 +91,8 @@ def _causes(growth: Growth) -> Iterator[str]:
         yield f"nbmem could not tell what is growing ({growth.failure})."
     elif growth.in_forward:
         yield f"The growth is in the activations of a forward pass through {growth.in_forward}."
+    elif growth.unweighed:
+        yield f"It may be in {growth.unweighed.label}, which has too many parts to weigh now."
     else:
         yield "No variable explains it, so it is in a value still being built, or inside a library."
     if projection := growth.projection:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
+import sys
 import threading
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from nbmem.adapters import estimate, scan
@@ -15,6 +19,9 @@ _MACHINERY = (
     *("IPython", "ipykernel", "ipykernel_launcher", "traitlets", "tornado", "zmq", "asyncio", "selectors"),
     *("threading", "runpy", "tqdm", "debugpy", "jedi", "parso", "prompt_toolkit"),
 )
+_MOST_PLACES = 2_000
+_MOST_GENERATORS = 200
+_SEARCH_BYTES_PER_OBJECT = 10
 
 
 class Place(NamedTuple):
@@ -24,18 +31,33 @@ class Place(NamedTuple):
     nbytes: int
     items: int | None
     capacity: int | None
+    is_partial: bool  # it has too many parts to weigh them all
 
 
-def weigh_everything(scope: Scope) -> dict[str, Place]:
+def can_search_the_heap(room: int) -> bool:
+    """A search lists every object first, which on a large heap takes tens of MiB."""
+    return _SEARCH_BYTES_PER_OBJECT * sys.getallocatedblocks() < room / 4
+
+
+def find_generators() -> weakref.WeakSet[Any]:
+    """The generator that a `for` loop draws from is in no variable, so this searches the heap."""
+    found = census.instances({id(types.GeneratorType): types.GeneratorType})
+    return weakref.WeakSet(islice(reversed(found), _MOST_GENERATORS))
+
+
+def weigh_everything(scope: Scope, generators: Iterable[Any] = ()) -> dict[str, Place]:
     found: dict[str, Place] = {}
     with scan.holding_still():
         scales, seen = estimate.Scales(scope), set[int]()
-        for name, where, value in _variables(scope):
+        for name, where, value in _variables(scope, generators):
             # Inner containers first, so that the variable itself gets only what is left.
             for path, part, capacity in reversed(estimate.parts(name, value, scales.boundaries, seen)):
                 label, nbytes = f"`{path}`{where}", int(scales.weigh(part).get("cpu", 0))
                 nbytes += found[label].nbytes if label in found else 0
-                found[label] = Place(label, nbytes, estimate.length(part), capacity)
+                found[label] = Place(label, nbytes, estimate.length(part), capacity, scales.is_partial)
+            if len(found) > _MOST_PLACES:
+                kept = heapq.nlargest(_MOST_PLACES // 2, found.values(), key=lambda place: place.nbytes)
+                found, seen = {place.label: place for place in kept}, set()
     return found
 
 
@@ -50,18 +72,17 @@ def growing(before: dict[str, Place], after: dict[str, Place], growth: int) -> P
     return None
 
 
-def _variables(scope: Scope) -> Iterator[tuple[str, str, Any]]:
+def largest(places: Iterable[Place]) -> Place | None:
+    return max(places, key=lambda place: place.nbytes, default=None)
+
+
+def _variables(scope: Scope, generators: Iterable[Any]) -> Iterator[tuple[str, str, Any]]:
     """(name, where it is, value), outermost first."""
     yield from ((name, "", scope.namespace.get(name)) for name in scope.names())
     threads = {each.ident: f" on thread {inert.attribute(each, '_name')}" for each in threading.enumerate()}
     threads[threading.main_thread().ident] = ""
     running = [(threads.get(thread, ""), frame) for thread, frame in reversed(frames.running())]
-    # The generator that a `for` loop draws from is in no variable.
-    paused = (
-        each.gi_frame
-        for each in census.instances({id(types.GeneratorType): types.GeneratorType})
-        if not each.gi_running
-    )
+    paused = (each.gi_frame for each in generators if not each.gi_running)
     for thread, frame in [*running, *(("", frame) for frame in paused if frame)]:
         module = frame.f_globals.get("__name__")
         if type(module) is str and module.partition(".")[0] not in _MACHINERY and not _is_in_forward(frame):

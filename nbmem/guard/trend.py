@@ -13,6 +13,12 @@ _LEAST_GROWTH = 4 * MIB
 _NEAR = 0.65
 _LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.08  # of the limit; so a job that levels off at 90% is never stopped
 _AMPLE_MARGIN = 256 * MIB
+_RESERVE = 32 * MIB  # for the traceback and the explanation that follow a stop
+
+
+def least_margin(line: Line) -> float:
+    """The room at which even the slowest growth is stopped."""
+    return max(min(_LEAST_MARGIN * line.limit, _AMPLE_MARGIN), min(_RESERVE, _MOST_MARGIN * line.limit))
 
 
 class Trend:
@@ -73,8 +79,7 @@ class Trend:
         return self.is_growing and line.used >= _NEAR * line.limit and 3 * self.grown >= line.room
 
     def must_stop(self, line: Line) -> bool:
-        least = min(_LEAST_MARGIN * line.limit, _AMPLE_MARGIN)
-        margin = min(max(least, 2 * self.burst), _MOST_MARGIN * line.limit)
+        margin = min(max(least_margin(line), 2 * self.burst), _MOST_MARGIN * line.limit)
         # A cell that starts near the line gets half of what is left.
         return line.kills and self.is_growing and line.room < margin and self.grown >= line.room
 

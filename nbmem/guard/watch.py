@@ -7,7 +7,7 @@ weighed, and in which the error is raised.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,6 +39,7 @@ class Watch:
     def __init__(self, level: int, in_workers: int) -> None:
         self.trend, self._progress = Trend(time.monotonic(), level), Progress()
         self.places: dict[str, Place] = {}  # from the latest weighing
+        self._generators: Iterable[object] = ()  # weakly held, from the last search that there was room for
         self._in_workers = in_workers
         self._start = _Weighing({}, level, in_workers, time.monotonic())
         self._first: _Weighing | None = None
@@ -66,10 +67,12 @@ class Watch:
     ) -> str:
         """On the main thread. Returns the text of the warning or of the error."""
         level, reached_at = self.trend.level, time.monotonic()
+        if suspects.can_search_the_heap(line.room):
+            self._generators = suspects.find_generators()
         try:
-            self.places = suspects.weigh_everything(scope)
+            self.places = suspects.weigh_everything(scope, self._generators)
         except RuntimeError:  # another thread changed something under it
-            self.places = suspects.weigh_everything(scope)
+            self.places = suspects.weigh_everything(scope, self._generators)
         earlier = self._first or self._start
         if step == "weigh":
             self._first = _Weighing(self.places, level, self._in_workers, time.monotonic())
@@ -88,6 +91,7 @@ class Watch:
             workers() if are_workers else (),
             self._progress.projection(),
             model,
+            suspects.largest(place for place in self.places.values() if place.is_partial),
         )
         self._has_warned = True
         if step == "warn":
