@@ -56,6 +56,12 @@ def _anonymous(pid: int) -> int | None:
     return 0 if psutil.pid_exists(pid) else None
 
 
+def _runs_in_our_memory(pid: int) -> bool:
+    """A child of `vfork` does, until it starts its program. A true fork has far fewer pages of files."""
+    theirs, ours = (quick.figures(quick.read(f"/proc/{each}/status"), "RssFile") for each in (pid, "self"))
+    return theirs == ours != [None]
+
+
 def _rollup(pid: int) -> bytes:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb", buffering=0) as file:
         return file.read(4096)
@@ -117,8 +123,11 @@ class Workers:
             for pid, child in list(self._children.items()):
                 if (anonymous := _anonymous(pid)) is None:
                     self._remove(pid)
-                else:
-                    total += max(0, child.private + anonymous - child.anonymous)
+                    continue
+                if anonymous < 2 * child.share:
+                    # It has let go of pages that it shared, as a fork does when it starts another program.
+                    child.share, self._in_common, self._changed_at = 0, 0, time.monotonic()
+                total += max(0, child.private + anonymous - child.anonymous)
             return total + self._in_common
 
     def read(self, afresh: bool = True) -> tuple[Worker, ...]:
@@ -171,16 +180,14 @@ class Workers:
 
     def _weigh(self, pid: int) -> None:
         child, anonymous = self._children[pid], _anonymous(pid)
-        weight = _private_and_share(pid) if anonymous is not None else None
+        weight = None if anonymous is None or _runs_in_our_memory(pid) else _private_and_share(pid)
         child.weighed_at = time.monotonic()
         if anonymous is None:
             self._remove(pid)
         elif weight is not None:
             private, child.share = weight
             child.first = private if child.first is None else child.first
-            child.private, child.anonymous, child.weighings = (
-                private,
-                _anonymous(pid) or 0,
-                child.weighings + 1,
-            )
+            # If it started another program meanwhile, the weight belongs with the earlier counter.
+            child.private, child.anonymous = private, max(anonymous, _anonymous(pid) or 0)
+            child.weighings += 1
             child.name = quick.read(f"/proc/{pid}/comm").decode(errors="replace").strip() or "process"

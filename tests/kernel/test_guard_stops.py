@@ -97,3 +97,35 @@ def test_a_variable_too_deep_to_weigh_is_still_mentioned(kernel):
         raises=True,
     ).error
     assert "It may be in chain" in error
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "for _ in range(3): subprocess.run(['sleep', '0.5'], preexec_fn=lambda: time.sleep(0.5))",
+        "for _ in range(20): subprocess.run(['sleep', '0.05'], preexec_fn=lambda: time.sleep(0.05))",
+    ],
+)
+def test_a_fork_is_not_a_second_copy_of_the_kernel(kernel, code):
+    kernel.run("data = np.ones(400 * 2**17)")
+    limit(kernel, 200)
+    assert "nbmem" not in kernel.run(code).text
+
+
+def test_a_child_that_runs_in_the_kernels_own_memory_adds_nothing(kernel):
+    """`posix_spawn` uses `vfork`, and this child then waits to open a pipe."""
+    kernel.run("""
+        import ctypes
+        data, libc, actions = np.ones(400 * 2**17), ctypes.CDLL(None), ctypes.create_string_buffer(1024)
+        os.mkfifo('pipe')
+        libc.posix_spawn_file_actions_init(actions)
+        libc.posix_spawn_file_actions_addopen(actions, 0, b'pipe', os.O_RDONLY, 0)
+        arguments = None, b'true', actions, None, (ctypes.c_char_p * 2)(b'true'), None
+        spawner = threading.Thread(target=libc.posix_spawnp, args=arguments)
+    """)
+    limit(kernel, 200)
+    outcome = kernel.run("""
+        try: spawner.start(); time.sleep(1)
+        finally: open('pipe', 'w').close(); spawner.join()
+    """)
+    assert outcome.text == ""
