@@ -14,6 +14,7 @@ from nbmem.render.common import by_device, gpus_first, short
 from nbmem.wording import device_name, size
 
 _MOST_PATHS = 8
+NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
 
 
 def tag(name: str, classes: str, *content: str, **attributes: str) -> str:
@@ -111,12 +112,18 @@ def explanation(why: Explanation) -> str:
     )
 
 
-def notice(kind: str, *content: str) -> str:
-    """`kind` is "done", "waiting" or "error"."""
-    return tag("div", f"notice notice-{kind}", *content, role="alert" if kind == "error" else "status")
+def notice(kind: str, label: str, *content: str) -> str:
+    """`kind` is "done", "question", "waiting" or "error". `label` names the click that it answers, if any."""
+    title = tag("div", "quiet small", escape(label)) if label else ""
+    role = "alert" if kind == "error" else "status"
+    return tag("div", f"notice notice-{kind}", title, *content, role=role)
 
 
-def cleanup(result: Cleanup) -> str:
+def message(kind: str, label: str, text: str) -> str:
+    return notice(kind, label, line(text))
+
+
+def cleanup(label: str, result: Cleanup) -> str:
     freed = {name: nbytes for name, nbytes in result.freed.items() if nbytes > 0}
     predicted = {name: nbytes for name, nbytes in result.predicted.items() if nbytes > 0}
     returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
@@ -124,16 +131,21 @@ def cleanup(result: Cleanup) -> str:
     figures += [f"Returned to the system: {by_device(returned)}."] if returned else []
     if freed:
         answer = f"Freed {by_device(freed)}."
+    elif result.steps:
+        answer = "No tensors or arrays were freed."
+    elif result.notes:
+        answer = ""  # The notes say why nothing was done, which may be that an earlier click did it.
     else:
-        answer = "Emptied the cache." if returned and not result.notes else "Nothing was freed."
+        answer = "Emptied the cache." if returned else "There was no cache left to give back."
     return notice(
-        "done",
-        line(answer, "sentence"),
+        "done" if answer else "question",
+        label,
+        line(answer, "sentence") if answer else "",
         *(tag("div", "small", "✓ ", escape(step)) for step in result.steps),
         *map(line, result.notes),
         line(" ".join(figures), "quiet small"),
     )
 
 
-def undo(result: Undo) -> str:
-    return notice("done", _lines(cleanups.undo_blocks(result)))
+def undo(label: str, result: Undo) -> str:
+    return notice("done", label, _lines(cleanups.undo_blocks(result)))

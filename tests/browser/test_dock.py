@@ -141,6 +141,25 @@ def test_during_a_cell_the_chart_moves_and_a_click_waits(open_tab, tmp_path):
     assert tab.value("watch() is None")
 
 
+def test_clicks_during_a_cell_all_count_and_a_double_click_is_one(open_tab, tmp_path):
+    tab = started(open_tab)
+    tab.run("globals().update({f'x{n}': np.ones(n * 2**17) for n in range(1, 15)})")
+    expect(tab.panel).to_contain_text("1 to 10 of 14")
+    tab.button("Free", tab.holder("x14")).dblclick(delay=100)
+    expect(tab.panel).to_contain_text("1 to 10 of 13")
+    expect(tab.panel.locator(".nbmem-outcome")).to_have_count(1)
+
+    tab.start(WAIT_FOR_GO.format(str(tmp_path / "go")))
+    expect(tab.page.get_by_text("waiting", exact=True)).to_be_visible()
+    tab.button("Next").click()
+    for name in ("x13", "x12"):
+        tab.button("Free", tab.holder(name)).click()
+    (tmp_path / "go").touch()
+    for name, size in (("x13", "13 MiB"), ("x12", "12 MiB")):
+        expect(tab.panel.locator(".nbmem-outcome", has_text=f"Free {name}")).to_contain_text(f"Freed {size}")
+    assert tab.value("[n for n in range(1, 15) if f'x{n}' not in globals()]") == [12, 13, 14]
+
+
 def test_by_keyboard_alone(open_tab):
     tab = started(open_tab)
     tab.run("alpha = np.ones(2**20); beta = np.ones(2**21)")

@@ -24,11 +24,6 @@ def panel(notebook):
     notebook.listener = None
 
 
-def start_waiting_cell(notebook, go, then, sleep="time.sleep"):
-    wait = f"import asyncio, os, time\nopen({f'{go}.begun'!r}, 'w').close()\n"
-    notebook.client.execute(f"{wait}while not os.path.exists({str(go)!r}): {sleep}(0.02)\n{then}")
-
-
 def test_stale_things_come_first_and_clean_up_takes_only_what_is_safe(notebook, panel):
     notebook.cells(STALE_OPTIMIZER, "del model", "big = mib(32); few = big[:4]", "del big", "mib(8)")
     panel.expect("Clean up 12 MiB")
@@ -67,7 +62,7 @@ def test_a_double_click_on_undo_takes_back_one_cleanup(notebook, panel):
 
 @pytest.mark.parametrize("how", ["await", "subshell"])
 @pytest.mark.parametrize("rebinds", [False, True])
-def test_a_click_during_a_cell_waits_and_is_rechecked(notebook, panel, tmp_path, how, rebinds):
+def test_a_click_during_a_cell_waits_and_is_rechecked(notebook, panel, how, rebinds):
     if notebook.value("__import__('ipykernel').version_info[0]") < 7:
         pytest.skip("this ipykernel hands over no click until the cell has ended")
     subshell = None
@@ -80,23 +75,18 @@ def test_a_click_during_a_cell_waits_and_is_rechecked(notebook, panel, tmp_path,
     comm = f"get_ipython().kernel.comm_manager.comms[{free!r}]"
     notebook.run(f"vars({comm}).pop('_reply_subshell_id', None);")
     then = "was_there = 'data' in globals()" + ("; del data; data = mib(4)" if rebinds else "")
-    start_waiting_cell(
-        notebook, tmp_path / "go", then, "await asyncio.sleep" if how == "await" else "time.sleep"
-    )
-    panel.until((tmp_path / "go.begun").exists)
-    panel.click(free, subshell=subshell)
-    panel.expect("Queued: Free data")
-    (tmp_path / "go").touch()
+    with panel.during_cell(then, "await asyncio.sleep" if how == "await" else "time.sleep"):
+        panel.click(free, subshell=subshell)
+        panel.expect("Queued: Free data")
     assert notebook.value("[was_there, 'data' in globals(), watch() is None]") == [True, rebinds, True]
     panel.expect("data has changed since it was shown" if rebinds else "Freed 4.0 MiB")
 
 
-def test_clean_up_leaves_what_appeared_after_the_click(notebook, panel, tmp_path):
+def test_clean_up_leaves_what_appeared_after_the_click(notebook, panel):
     notebook.cells(STALE_OPTIMIZER, "del model")
     button = panel.find("Clean up 4.0 MiB")
-    start_waiting_cell(notebook, tmp_path / "go", "def fail(batch): 1 / 0\nfail(mib(8))")
-    panel.click(button)
-    (tmp_path / "go").touch()
+    with panel.during_cell("def fail(batch): 1 / 0\nfail(mib(8))"):
+        panel.click(button)
     panel.expect("Freed 4.0 MiB")
     assert notebook.value("sys.last_traceback.tb_next.tb_next.tb_frame.f_locals['batch'].numel()") == 2**21
 
@@ -128,14 +118,16 @@ def test_a_late_click_cannot_reach_the_row_that_took_its_place(notebook, panel):
     panel.until(lambda: len(panel.rows("holder")) == 1)
     panel.send(button, {"method": "custom", "content": {"event": "click"}})
     assert notebook.value("'second' in globals()")
+    panel.expect("first is already gone")
 
 
 def test_it_holds_nothing_and_says_nothing_while_idle(notebook, panel):
     notebook.run(WATCHED)
-    panel.click("Show what holds data")
+    why = panel.click("Show what holds data")
     panel.expect("is held by data")
     assert notebook.run("del data; print(watch() is None)").stdout == "True\n"
     panel.expect("No tensors or arrays yet")
+    panel.until(lambda: why not in panel.states)
     panel.listen(0.5)
     heard = panel.messages
     panel.listen(2.5)

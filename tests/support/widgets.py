@@ -1,10 +1,13 @@
 """A front end for widgets in a few lines: it mirrors their state from the kernel's messages, and clicks."""
 
+import contextlib
 import datetime
 import html
 import queue
 import re
 import time
+import uuid
+from pathlib import Path
 
 from support.kernel import TIMEOUT
 
@@ -61,6 +64,10 @@ class Widgets:
     def rows(self, kind):
         return [each for each in self.shown() if f"nbmem-{kind}" in self.states[each]["_dom_classes"]]
 
+    def outcomes(self):
+        """The text of each, oldest first."""
+        return [self.text(each).strip() for each in reversed(self.rows("outcome"))]
+
     def find(self, label):
         """The control whose label or tooltip starts with `label`."""
 
@@ -86,3 +93,17 @@ class Widgets:
 
     def set(self, label, **state):
         self.send(self.find(label), {"method": "update", "state": state})
+
+    @contextlib.contextmanager
+    def during_cell(self, then="", sleep="time.sleep"):
+        """A cell waits for as long as the block lasts, and then runs `then`."""
+        running = Path(self.kernel.scratch.name, uuid.uuid4().hex)
+        self.kernel.client.execute(
+            f"import asyncio, os, time\nopen({str(running)!r}, 'w').close()\n"
+            f"while os.path.exists({str(running)!r}): {sleep}(0.02)\n{then}"
+        )
+        self.until(running.exists)
+        try:
+            yield
+        finally:
+            running.unlink()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from nbmem.records import Finding, Holder
@@ -17,7 +17,7 @@ class Clean:
 
 @dataclass(frozen=True)
 class TakeBack:
-    top: str | None  # the cleanup that was on top of the undo stack when the button was shown
+    top: Hashable  # the cleanup that was on top of the undo stack when the button was shown
     label: str = "Undo"
 
 
@@ -29,3 +29,18 @@ class Why:
 
 Job = Clean | TakeBack | Why
 Request = Callable[[Job], None]
+
+
+def free(holder: Holder) -> Clean:
+    return Clean(f"Free {holder.name}", (holder,))
+
+
+def identity(item: Finding | Holder) -> Hashable:
+    """Stays the same while a finding or holder grows or shrinks."""
+    return item.name if isinstance(item, Holder) else item._identity, item.device
+
+
+def content(item: Finding | Holder) -> Hashable:
+    """Changes whenever cleaning `item` would do something else, so that it then gets a new button."""
+    details = item._binding if isinstance(item, Holder) else (item.action, item.safe, item.verdict)
+    return identity(item), item._shown, details

@@ -1,8 +1,4 @@
-"""The findings and the holders, a page at a time.
-
-A row's widgets belong to one finding or holder for life. So a click that arrives late, after the list has
-changed, can never hit another's button.
-"""
+"""The findings and the holders, a page at a time."""
 
 from __future__ import annotations
 
@@ -12,12 +8,14 @@ from typing import Any, Generic, TypeVar
 
 import ipywidgets
 
-from nbmem.ipython.panel.jobs import Clean, Job, Request, Why
-from nbmem.ipython.panel.parts import Parts, close, mark
+from nbmem.ipython.panel.jobs import Clean, Job, Request, Why, content, free
+from nbmem.ipython.panel.outcomes import Offer, Outcomes
+from nbmem.ipython.panel.parts import Parts, mark
 from nbmem.records import Finding, Holder
 from nbmem.render import panel as markup
 
 Item = TypeVar("Item", Finding, Holder)
+_NO_UNDO = "This cannot be undone."
 _ORDERS: dict[str, Callable[[Holder], Any]] = {
     "Largest": lambda row: -row.reachable,
     "Frees most": lambda row: (-row.retained, -row.reachable),
@@ -30,55 +28,72 @@ _ORDERS: dict[str, Callable[[Holder], Any]] = {
 
 
 class Row(Generic[Item]):
+    """It belongs to one `content` for life. `show` only renews its text."""
+
     widget: Any
 
     def show(self, item: Item, queued: Collection[Job]) -> None:
         raise NotImplementedError
 
+    def leave(self) -> None:
+        """The row is being taken off the screen."""
+
 
 class FindingRow(Row[Finding]):
-    def __init__(self, parts: Parts, request: Request, finding: Finding) -> None:
-        self._request, self._finding = request, finding
+    def __init__(self, parts: Parts, request: Request, outcomes: Outcomes, finding: Finding) -> None:
+        self._request, self._outcomes, action = request, outcomes, finding.action
+        self._job = Clean(action.label if action else "", (finding,))
+        self._is_asking = self._has_left = False
         self._text, self._details = parts.html(), parts.html()  # apart, since an update folds `<details>`
-        self._button = parts.button("", self._clicked, "action")
+        clicked = self._confirmed if action and action.lossless else self._ask
+        self._button = parts.button(self._job.label, clicked, "action" if action else "hidden")
         # A button of its own, so that no number of clicks on the first can confirm an unseen question.
         confirm = parts.button("Confirm", self._confirmed, "action armed")
-        cancel = parts.button("Cancel", lambda: mark(self._question, "hidden", True))
-        warning = parts.html(markup.line("This cannot be undone.", "sentence"))
+        cancel = parts.button("Cancel", lambda: self._show_question(False))
+        warning = parts.html(markup.line(_NO_UNDO, "sentence"))
         self._question = parts.box("column hidden", warning, parts.box("buttons", confirm, cancel))
         inside = self._text, self._details, parts.box("buttons", self._button), self._question
         self.widget = parts.box(f"finding finding-{finding.verdict}", *inside)
 
     def show(self, item: Finding, queued: Collection[Job]) -> None:
-        if item != self._finding:
-            mark(self._question, "hidden", True)
-        self._finding = item
         self._text.value, self._details.value = markup.finding(item), markup.finding_details(item)
-        self._button.description = self._job().label
-        mark(self._button, "hidden", item.action is None)
-        mark(self._button, "queued", self._job() in queued)
+        mark(self._button, "queued", self._job in queued)
 
-    def _job(self) -> Clean:
-        action = self._finding.action
-        return Clean(action.label if action else "", (self._finding,))
+    def leave(self) -> None:
+        self._has_left = True
+        if self._is_asking:
+            self._ask()
 
-    def _clicked(self) -> None:
-        if self._finding.action and self._finding.action.lossless:
-            self._request(self._job())
+    def _ask(self) -> None:
+        if self._has_left:
+            question = markup.message("question", self._job.label, _NO_UNDO)
+            self._outcomes.add(question, Offer("Confirm", self._job))
         else:
-            mark(self._question, "hidden", False)
+            self._show_question(True)
+
+    def _show_question(self, is_on: bool) -> None:
+        self._is_asking = is_on
+        mark(self._question, "hidden", not is_on)
 
     def _confirmed(self) -> None:
-        mark(self._question, "hidden", True)
-        self._request(self._job())
+        self._show_question(False)
+        self._request(self._job)
 
 
 class HolderRow(Row[Holder]):
     def __init__(self, parts: Parts, request: Request, holder: Holder) -> None:
         self._request, self._holder = request, holder
+        self._why_job, self._free_job = Why(f"Why {holder.name}", holder), free(holder)
         self._text, self.answer = parts.html(), parts.html()
         self._why = parts.button("Why", self._ask_why, "action")
-        self._free = parts.button("Free", lambda: request(self._free_job()), "action")
+        self._why.tooltip = f"Show what holds {holder.name}"
+        self._free = parts.button("Free", lambda: request(self._free_job), "action")
+        self._free.disabled = holder._binding is None
+        self._free.tooltip = (
+            f"Remove {holder.name}, with undo"
+            if holder._binding
+            else "This is not a variable. See the findings."
+        )
         self.widget = parts.box(
             "holder", self._text, parts.box("buttons", self._why, self._free), self.answer
         )
@@ -87,33 +102,19 @@ class HolderRow(Row[Holder]):
         if item != self._holder:
             self.answer.value = ""
         self._holder, self._text.value = item, markup.holder(item)
-        self._why.tooltip = f"Show what holds {item.name}"
-        self._free.disabled = item._binding is None
-        self._free.tooltip = (
-            f"Remove {item.name}, with undo" if item._binding else "This is not a variable. See the findings."
-        )
-        mark(self._why, "queued", self._why_job() in queued)
-        mark(self._free, "queued", self._free_job() in queued)
-
-    def _why_job(self) -> Why:
-        return Why(f"Why {self._holder.name}", self._holder)
-
-    def _free_job(self) -> Clean:
-        return Clean(f"Free {self._holder.name}", (self._holder,))
+        mark(self._why, "queued", self._why_job in queued)
+        mark(self._free, "queued", self._free_job in queued)
 
     def _ask_why(self) -> None:
         if self.answer.value:
             self.answer.value = ""
         else:
-            self._request(self._why_job())
+            self._request(self._why_job)
 
 
 class Pages(Generic[Item]):
-    def __init__(
-        self, parts: Parts, length: int, key: Callable[[Item], Hashable], new_row: Callable[[Item], Row[Item]]
-    ) -> None:
-        self._length, self._page = length, 0
-        self._key: Callable[[Item], Hashable] = key
+    def __init__(self, parts: Parts, length: int, new_row: Callable[[Item], Row[Item]]) -> None:
+        self._parts, self._length, self._page = parts, length, 0
         self._new_row: Callable[[Item], Row[Item]] = new_row
         self._items: Sequence[Item] = ()
         self._queued: Collection[Job] = ()
@@ -132,14 +133,15 @@ class Pages(Generic[Item]):
         last_page = max(0, len(self._items) - 1) // self._length
         self._page = max(0, min(page, last_page))
         first = self._page * self._length
-        visible = {self._key(item): item for item in self._items[first : first + self._length]}
+        visible = {content(item): item for item in self._items[first : first + self._length]}
         old, self.rows = self.rows, {}
         for key, item in visible.items():
             self.rows[key] = old.pop(key) if key in old else self._new_row(item)
             self.rows[key].show(item, self._queued)
         self._list.children = [row.widget for row in self.rows.values()]
         for row in old.values():
-            close(row.widget)
+            row.leave()
+            self._parts.retire(row.widget)
         self._position.value = markup.line(
             f"{first + 1:,} to {first + len(visible):,} of {len(self._items):,}"
         )
@@ -148,13 +150,8 @@ class Pages(Generic[Item]):
 
 
 class FindingList:
-    def __init__(self, parts: Parts, request: Request) -> None:
-        self._pages: Pages[Finding] = Pages(
-            parts,
-            6,
-            lambda each: (each._identity, each.device),
-            lambda each: FindingRow(parts, request, each),
-        )
+    def __init__(self, parts: Parts, request: Request, outcomes: Outcomes) -> None:
+        self._pages: Pages[Finding] = Pages(parts, 6, lambda each: FindingRow(parts, request, outcomes, each))
         self._title = parts.html()
         self.widget = parts.box("column findings", self._title, self._pages.widget)
 
@@ -170,9 +167,7 @@ class HolderList:
     def __init__(self, parts: Parts, request: Request) -> None:
         self._holders: Sequence[Holder] = ()
         self._queued: Collection[Job] = ()
-        self._pages: Pages[Holder] = Pages(
-            parts, 10, lambda each: (each.name, each.device), lambda each: HolderRow(parts, request, each)
-        )
+        self._pages: Pages[Holder] = Pages(parts, 10, lambda each: HolderRow(parts, request, each))
         self._filter = parts.make(ipywidgets.Text, description="Filter", placeholder="Filter")
         self._order = parts.make(ipywidgets.Dropdown, description="Sort by", options=list(_ORDERS))
         for control in (self._filter, self._order):
@@ -191,10 +186,12 @@ class HolderList:
         self._queued = queued
         self._arrange()
 
-    def answer(self, holder: Holder, html: str) -> None:
-        row = self._pages.rows.get((holder.name, holder.device))
+    def answer(self, holder: Holder, html: str) -> bool:
+        """Returns whether the holder's row is on the screen to show it."""
+        row = self._pages.rows.get(content(holder))
         if isinstance(row, HolderRow):
             row.answer.value = html
+        return row is not None
 
     def _arrange(self, page: int | None = None) -> None:
         words = self._filter.value.lower().split()

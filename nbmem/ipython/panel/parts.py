@@ -10,10 +10,11 @@ from typing import Any
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
-_DOUBLE_CLICK = 0.5  # seconds
+DOUBLE_CLICK = 0.5  # seconds
+_MOST_RETIRED = 200  # buttons, which is ten pages of holders
 
 
-def _time_of_click() -> float:
+def time_of_click() -> float:
     """By the browser's clock, since the two halves of a double click can reach the kernel far apart."""
     with contextlib.suppress(AttributeError, KeyError):
         shell: Any = get_ipython()
@@ -38,6 +39,7 @@ class Parts:
         self.run = run  # every callback goes through it
         self._layout = ipywidgets.Layout()
         self._styles: dict[type, Any] = {}
+        self._retired: list[Any] = []
 
     def make(self, cls: type, classes: str = "", **traits: Any) -> Any:
         style = {"style": self._styles[cls]} if cls in self._styles else {}
@@ -59,14 +61,31 @@ class Parts:
 
         def clicked(_: Any) -> None:
             nonlocal last
-            previous, last = last, _time_of_click()
-            if not once or abs(last - previous) > _DOUBLE_CLICK:
+            previous, last = last, time_of_click()
+            if not once or abs(last - previous) > DOUBLE_CLICK:
                 self.run(action)
 
         button = self.make(ipywidgets.Button, classes, description=label)
         button.on_click(clicked)
         return button
 
+    def retire(self, *widgets: Any) -> None:
+        """Close widgets that have left the screen, except for their buttons: a click may be on its way."""
+        for widget in widgets:
+            self.retire(*getattr(widget, "children", ()))
+            if isinstance(widget, ipywidgets.Button):
+                self._retired.append(widget)
+            else:
+                widget.close()
+        # Keep both ends: the user saw the first when the kernel got busy, and the last a moment ago.
+        while len(self._retired) > _MOST_RETIRED:
+            self._retired.pop(_MOST_RETIRED // 2).close()
+
+    def close_retired(self) -> None:
+        while self._retired:
+            self._retired.pop().close()
+
     def close(self) -> None:
+        self.close_retired()
         for widget in (self._layout, *self._styles.values()):
             widget.close()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from pathlib import Path
+from typing import Any
 
-from nbmem.ipython.panel.jobs import Clean, Job, Request, TakeBack
+from nbmem.ipython.panel.jobs import Clean, Job, Request, TakeBack, content
 from nbmem.ipython.panel.lists import FindingList, HolderList
+from nbmem.ipython.panel.outcomes import Outcomes
 from nbmem.ipython.panel.parts import Parts, close, mark
 from nbmem.records import Report
 from nbmem.render import panel as markup
@@ -16,26 +18,40 @@ from nbmem.wording import size
 _ID_PREFIX = "nbmem-panel-"  # how the dock finds the panel among the kernel's widgets
 
 
+class _JobButton:
+    """The place of Clean up or Undo. Whenever the job changes, it holds a new button."""
+
+    def __init__(self, parts: Parts, request: Request, classes: str) -> None:
+        self._parts, self._request = parts, request
+        self._key: Hashable = None
+        self._job: Job | None = None
+        self.widget = parts.box(classes)
+
+    def show(self, key: Hashable, job: Job, queued: Collection[Job]) -> Any:
+        """Returns the button. `key` tells jobs apart by what they would do."""
+        if self._job is None or key != self._key:
+            self._key, self._job, old = key, job, self.widget.children
+            self.widget.children = [self._parts.button(job.label, lambda: self._request(job), "action")]
+            self._parts.retire(*old)
+        (button,) = self.widget.children
+        mark(button, "queued", self._job in queued)
+        return button
+
+
 class View:
     def __init__(self, parts: Parts, request: Request) -> None:
         self._parts = parts
-        self._clean_job, self._undo_job = Clean("Clean up", ()), TakeBack(None)
-        self._without_undo_job: Clean | None = None
         self._devices = parts.html()
-        self._clean = parts.button("Clean up", lambda: request(self._clean_job), "action clean")
-        self._undo = parts.button("Undo", lambda: request(self._undo_job), "action hidden")
-        self._without_undo = parts.button("", lambda: self._go_ahead(request), "action armed hidden")
-        self.waiting, self._outcome, self.chart = parts.html(classes="waiting"), parts.html(), parts.html()
-        self._dismiss = parts.button("Dismiss", lambda: self.show_outcome(""), "dismiss hidden")
-        outcome = parts.box("outcome column", self._outcome, self._dismiss, self._without_undo)
-        self._findings, self.holders = FindingList(parts, request), HolderList(parts, request)
+        self._clean, self._undo = _JobButton(parts, request, "clean"), _JobButton(parts, request, "undo")
+        self.waiting, self.chart = parts.html(classes="waiting"), parts.html()
+        self.outcomes = Outcomes(parts, request)
+        self._findings, self.holders = FindingList(parts, request, self.outcomes), HolderList(parts, request)
+        main = parts.box("buttons main", self._clean.widget, self._undo.widget)
         self.root = parts.box(
             "panel column",
             parts.html(f"<style>{Path(__file__).with_name('style.css').read_text()}</style>", "hidden"),
             self._devices,
-            parts.box(
-                "top column", parts.box("buttons main", self._clean, self._undo), self.waiting, outcome
-            ),
+            parts.box("top column", main, self.waiting, self.outcomes.widget),
             self._findings.widget,
             parts.html(markup.heading("Memory by cell")),
             self.chart,
@@ -43,35 +59,21 @@ class View:
             model_id=_ID_PREFIX + uuid.uuid4().hex,
         )
 
-    def show(self, report: Report, frees: int, undo_top: str | None, queued: Collection[Job]) -> None:
+    def show(self, report: Report, frees: int, undo_top: Hashable, queued: Collection[Job]) -> None:
         """`frees` is what the safe findings would free, caches aside."""
         self._devices.value = markup.devices(report)
         safe = tuple(finding for finding in report.findings if finding.safe)
         cached = sum(finding.bytes for finding in safe if finding.verdict == "cache")
         amounts = [*([size(frees)] if frees else []), *([f"{size(cached)} cache"] if cached else [])]
-        self._clean_job, self._undo_job = Clean("Clean up", safe), TakeBack(undo_top)
-        self._clean.description, self._clean.disabled = f"Clean up {' + '.join(amounts)}".strip(), not safe
+        clean = self._clean.show(tuple(map(content, safe)), Clean("Clean up", safe), queued)
+        clean.description, clean.disabled = f"Clean up {' + '.join(amounts)}".strip(), not safe
         steps = dict.fromkeys(finding.action.label for finding in safe if finding.action)
-        self._clean.tooltip = "; ".join(steps) or "Nothing can be freed without your choosing it."
-        self._undo.tooltip = "Bring back what the last cleanup removed"
-        mark(self._undo, "hidden", undo_top is None)
-        mark(self._clean, "queued", self._clean_job in queued)
-        mark(self._undo, "queued", self._undo_job in queued)
+        clean.tooltip = "; ".join(steps) or markup.NOTHING_IS_SAFE
+        undo = self._undo.show(undo_top, TakeBack(undo_top), queued)
+        undo.tooltip = "Bring back what the last cleanup removed"
+        mark(self._undo.widget, "hidden", undo_top is None)
         self._findings.show(report.findings, queued)
         self.holders.show(report.holders, queued)
-
-    def show_outcome(self, html: str, without_undo: Clean | None = None) -> None:
-        """`without_undo` is a cleanup that could not be saved, and is offered with no way back."""
-        self._outcome.value, self._without_undo_job = html, without_undo
-        if without_undo:
-            self._without_undo.description = f"{without_undo.label} anyway. This cannot be undone."
-        mark(self._dismiss, "hidden", not html)
-        mark(self._without_undo, "hidden", without_undo is None)
-
-    def _go_ahead(self, request: Request) -> None:
-        if job := self._without_undo_job:
-            self.show_outcome("")
-            request(job)
 
     def close(self) -> None:
         children = self.root.children
