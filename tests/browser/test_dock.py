@@ -186,3 +186,11 @@ def test_with_no_dock_the_panel_is_inline(open_tab):
     tab.button("Free", inline).click()
     expect(inline).to_contain_text("Freed 8.0 MiB")
     assert tab.value("watch() is None")
+    # A new button ignores the pointer at first. A copy shows that with no timing involved.
+    assert (
+        tab.button("Undo", inline).evaluate("""(button) => {
+        const copy = button.parentElement.appendChild(button.cloneNode());
+        return getComputedStyle(copy).pointerEvents;
+    }""")
+        == "none"
+    )

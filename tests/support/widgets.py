@@ -100,7 +100,8 @@ class Widgets:
         running = Path(self.kernel.scratch.name, uuid.uuid4().hex)
         self.kernel.client.execute(
             f"import asyncio, os, time\nopen({str(running)!r}, 'w').close()\n"
-            f"while os.path.exists({str(running)!r}): {sleep}(0.02)\n{then}"
+            f"while os.path.exists({str(running)!r}): {sleep}(0.02)\n{then}",
+            stop_on_error=False,
         )
         self.until(running.exists)
         try:
