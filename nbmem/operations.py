@@ -27,7 +27,7 @@ from nbmem.tracking.gauge import Gauge
 from nbmem.wording import MIB, size
 
 Answer = TypeVar("Answer")
-_LEAST_WALK_MEMORY = 32 * MIB
+_LEAST_WALK_MEMORY = 6 * MIB
 
 
 @dataclasses.dataclass
@@ -66,16 +66,22 @@ class Operations:
         with_crowds: bool,
         to_remove: Collection[str] | None,
     ) -> Survey:
-        # A line of the user's may stand for a real limit, but not one that the kernel has outlived.
-        lines = (line for line in self._session.lines() if line.name != CHOSEN or line.room > 0)
-        room = nearest_that_kills(lines).room
-        nbytes = min(self._session.settings.walk_memory, max(room // 2, _LEAST_WALK_MEMORY))
+        # Saving for undo takes as much again as the walk does.
+        share = self._room() // (2 if to_remove is None else 4)
+        nbytes = min(self._session.settings.walk_memory, max(share, _LEAST_WALK_MEMORY))
         budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds, to_remove)
         snapshot = scan.scan(self._session.scope(), self._session.history, budget, subject, own_references)
         return Survey(
             Evidence(snapshot, self._session.history, self._session.settings.threshold, self._session.room),
             self._session.workers,
         )
+
+    def _room(self) -> int:
+        """The RAM that is left. A `%memguard` limit that usage is far beyond cannot be the real one."""
+        lines = (
+            line for line in self._session.lines() if line.name != CHOSEN or -line.room < line.limit // 4
+        )
+        return nearest_that_kills(lines).room
 
     def report(self) -> Report:
         return self.look(Survey.report, with_crowds=True)
@@ -267,7 +273,9 @@ class Operations:
 
     def _carry_out(self, plan: Plan, survey: Survey) -> tuple[int | None, list[str]]:
         session, namespace = self._session, survey.evidence.snapshot.scope.namespace
-        saved = session.store.save(plan, survey.evidence, session.settings) if plan.restores else None
+        saved = (
+            session.store.save(plan, survey.evidence, session.settings, self._room) if plan.restores else None
+        )
         names = set(namespace)
         with apply.uninterrupted():
             number = session.store.push(saved, plan)

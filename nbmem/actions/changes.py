@@ -19,7 +19,7 @@ from nbmem.heap.owners import Kind
 from nbmem.heap.slots import MISSING, Slot
 from nbmem.heap.terms import Crowd, Cut, Root
 
-GRAPHS = "the autograd graphs"
+GRAPHS, TRACEBACK = "the autograd graphs", "the traceback"
 
 
 @dataclass(eq=False)
@@ -38,9 +38,7 @@ def drop_root(root: Root) -> Change:
     if kind is Kind.TRACEBACK:
         # IPython and pdb ask whether `sys.last_traceback` exists, and expect their own attributes to.
         is_sys = slot.container is vars(sys)
-        return Change(
-            cut, _forget_last_error if is_sys else functools.partial(_blank, slot), loses="the traceback"
-        )
+        return Change(cut, _forget_last_error if is_sys else functools.partial(_blank, slot), loses=TRACEBACK)
     quiet = kind is Kind.UNDO or (kind is Kind.HISTORY and root.path != root.owner.name)
     if kind is Kind.HISTORY and root.path in UNDERSCORES:
         return Change(cut, functools.partial(_remove, slot), [IntoUnderscore(root.path, slot.read(), quiet)])

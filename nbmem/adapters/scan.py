@@ -124,11 +124,9 @@ def _add_strays(walk: Walk) -> set[tuple[int, ...]]:
     pools = tuple(filter(None, (inert.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool"))))
     live_pools, known = set(), len(walk.extents)
     # Only classes that are written in Python have instances.
-    bases = (
-        torch.Tensor,
-        torch.UntypedStorage,
-        *(each for pool in pools for each in type.__subclasses__(pool)),
-    )
+    bases = [each for pool in pools for each in type.__subclasses__(pool)]
+    if not walk.skipped:  # or else there is no room left for a list of every tensor
+        bases += torch.Tensor, torch.UntypedStorage
     found = census.instances(inert.subclasses(*bases))
     for obj in compress(found, map(operator.not_, map(walk.in_crowds.__contains__, map(id, found)))):
         if inert.is_a(obj, pools):
@@ -136,7 +134,7 @@ def _add_strays(walk: Walk) -> set[tuple[int, ...]]:
                 live_pools.add(
                     tuple(pools[0].pool(obj) if inert.is_a(obj, pools[0]) else pools[1].id.__get__(obj))
                 )
-        elif not walk.skipped:
+        else:
             walk.add(obj)
     walk.drain()
     if sum(extent.nbytes for extent in islice(walk.extents.values(), known, None)) >= _WORTH_EXPLAINING:

@@ -203,7 +203,8 @@ def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
         rescued, left_out = rescues(evidence, plan.changes, plan.doomed, _saved_nodes(plan, evidence))
         plan.restores += rescued
         losses = [*evidence.losses(plan.changes, plan.doomed), *(f"`{name}`" for name in left_out)]
-        plan.notes += [f"Undo will not bring back {wording.listing(losses, 12)}."] if losses else []
+        if losses not in ([], [changes.TRACEBACK]):  # the step already says that it forgets the traceback
+            plan.notes.append(f"Undo will not bring back {wording.listing(losses, 12)}.")
         has_way_back = any(restore.label not in ("", KEPT_FOR_UNDO) for restore in plan.restores)
         plan.is_irreversible = not has_way_back and bool(
             places_of(plan.changes) or cut_of(plan.changes).edges
@@ -228,7 +229,9 @@ def _keep_what_cannot_be_saved(plan: Plan, evidence: Evidence) -> None:
     classes = frozenset(node for node in plan.saved & plan.doomed if inert.is_a(heap.objects[node], type))
     if classes:
         plan.doomed = heap.doomed(Cut.join(_cut(plan), Cut(kept=classes)))
-    made, staying = Selection(evidence, plan.saved & plan.doomed).emptying(KEPT_FOR_UNDO)
+    if not plan.saved:
+        return
+    made, staying = Selection(evidence, plan.doomed).emptying(plan.saved, KEPT_FOR_UNDO)
     if staying:
         plan.changes += made
         plan.restores += (restore for change in made for restore in change.restores)

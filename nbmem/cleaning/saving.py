@@ -13,14 +13,19 @@ from typing import IO, Any, NamedTuple
 
 from nbmem.actions.restores import Restore
 from nbmem.adapters import arrays, native, tensors
-from nbmem.adapters.inventory import CONTAINERS, Inventory
+from nbmem.adapters.inventory import CONTAINERS
 from nbmem.cleaning import rebuild, rebuild_data, selection, streams
 from nbmem.errors import NbmemError, brief
+from nbmem.findings import unexplained
+from nbmem.findings.evidence import Evidence
 from nbmem.heap import cycles, inert
+from nbmem.wording import MIB
 
 _PLAIN = frozenset(
     map(id, (*CONTAINERS, frozenset, bytearray, complex, range, decimal.Decimal, *inert.ATOMS))
 )
+_CHECK_EVERY, _AMPLE_ROOM = 8192, 256 * MIB
+_COPIES_IN_PICKLING = 3  # FAISS fills a growing vector, copies it to an array, and that to bytes
 _DATES = (datetime.date, datetime.time, datetime.timedelta)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
@@ -46,17 +51,18 @@ class Saver(pickle.Pickler):
         self,
         file: IO[bytes],
         data: IO[bytes],
-        inventory: Inventory,
+        evidence: Evidence,
         chosen: selection.Selection,
         progress: streams.Progress,
-        has_room: bool,
+        room: Callable[[], int],
     ) -> None:
-        """`has_room`: whether RAM has room for the copies that a native object's own pickling makes."""
+        """`room` gives the RAM that is left."""
         super().__init__(file, protocol=5)
         self.kept: dict[int, Any] = {}
         self.unsaved: dict[int, str] = {}  # the native objects in `kept` that could not be written, and why
-        self._data, self._inventory, self._heap, self._progress = data, inventory, inventory.heap, progress
-        self._chosen, self._written, self._has_room = chosen, chosen.written(), has_room
+        self._data, self._evidence, self._heap, self._progress = data, evidence, evidence.heap, progress
+        self._chosen, self._written = chosen, chosen.written()
+        self._room, self._room_at_first, self._count = room, room(), 0
         self._streamed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self._places: set[int] = set()  # ids of the containers that restores write into
         self._weak_targets = {
@@ -75,10 +81,14 @@ class Saver(pickle.Pickler):
             if node < 0:
                 raise
             has_path = node in self._heap.masks
-            what = self._inventory.snapshot.paths.to(node) if has_path else f"a {self._heap.title(node)}"
+            what = self._evidence.snapshot.paths.to(node) if has_path else f"a {self._heap.title(node)}"
             raise NbmemError(f"{what} cannot be saved for undo ({reason})") from None
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+        self._count += 1
+        if not self._count % _CHECK_EVERY and self._room() < min(self._room_at_first // 2, _AMPLE_ROOM):
+            # The pickler remembers each object, which for many small ones takes more than they do.
+            raise NbmemError("too little RAM is left to save so many objects")
         if type(obj) is rebuild_data.Streamed:
             return "array", self._data.tell(), *streams.write_array(self._data, obj.array, self._progress)
         if type(obj) is _Key:
@@ -109,9 +119,9 @@ class Saver(pickle.Pickler):
     def _lender_of(self, borrower: Any) -> Any:
         """The storage, array or `bytearray` in whose memory `borrower` lies. None if that is unknown."""
         node = self._heap.index.get(id(borrower), -1)
-        lender = self._inventory.snapshot.lenders.get(node, node)
+        lender = self._evidence.snapshot.lenders.get(node, node)
         if lender != node and (
-            lender in self._inventory.storages or _owns_its_data(self._heap.objects[lender])
+            lender in self._evidence.storages or _owns_its_data(self._heap.objects[lender])
         ):
             return self._heap.objects[lender]
         buffer = self._heap.buffers.get(lender)
@@ -169,7 +179,7 @@ class Saver(pickle.Pickler):
         """In a pickle of its own, since a pickler keeps all the states that it has written until it ends."""
         position = self._data.tell()
         try:
-            if not self._has_room:
+            if _COPIES_IN_PICKLING * self._native_size > max(0, self._room_at_first):
                 raise MemoryError("too little RAM is left for the copy that saving makes")
             _SeparatePickler(self._data, self._keep_if_it_lives).dump(obj)
         except OSError:
@@ -182,6 +192,11 @@ class Saver(pickle.Pickler):
         variables = inert.instance_vars(obj).items()
         others = {k: v for k, v in variables if self._heap.index.get(id(v)) not in self._chosen.above_natives}
         return rebuild.recipe(rebuild.same, (_Key("separate", position),), rebuild.add_missing, others)
+
+    @cached_property
+    def _native_size(self) -> int:
+        """It is unknown, so each native object is taken for a share of the RAM that nothing explains."""
+        return unexplained.still_here(self._evidence).total() // len(self._chosen.natives)
 
     def _keep_if_it_lives(self, obj: Any) -> tuple[str, int] | None:
         node = self._heap.index.get(id(obj))

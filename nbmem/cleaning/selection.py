@@ -98,10 +98,10 @@ class Selection:
         parts = self._inventory.nodes(inert.instance_vars(obj).values()) if has_pickling(obj) else set()
         return node in self.natives or not self.natives.isdisjoint(parts)
 
-    def emptying(self, label: str) -> tuple[list[Change], set[int]]:
+    def emptying(self, saved: set[int], label: str) -> tuple[list[Change], set[int]]:
         """For objects that must not die: the changes that take their large parts out, and their nodes."""
         heap, made, staying = self._heap, list[Change](), set[int]()
-        for node in sorted(self.large & self.dying):
+        for node in sorted(self.large & self.dying & saved):
             reason = self._why_it_must_stay(node)
             if reason is None:
                 continue

@@ -24,7 +24,6 @@ from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.selection import Selection
 from nbmem.cleaning.streams import Progress
 from nbmem.errors import CannotSave, NbmemError, brief
-from nbmem.findings import unexplained
 from nbmem.findings.evidence import Evidence
 from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot
@@ -32,7 +31,6 @@ from nbmem.records import Undo
 from nbmem.settings import Nbmem
 
 _LONG_ENOUGH_FOR_A_BAR = 256 * wording.MIB
-_COPIES_IN_PICKLING = 3  # FAISS fills a growing vector, copies it to an array, and that to bytes
 
 
 @dataclass(eq=False)
@@ -141,11 +139,11 @@ class UndoStore:
         """Whether something large that is kept for undo has lost a holder since the last call."""
         return any([saved.has_lost_a_holder() for saved in self.stack])  # noqa: C419 - each must count anew
 
-    def save(self, plan: Plan, evidence: Evidence, settings: Nbmem) -> Saved:
+    def save(self, plan: Plan, evidence: Evidence, settings: Nbmem, room: Callable[[], int]) -> Saved:
         """Write what `plan` would destroy. Raises, leaving nothing behind, if any of it cannot be written."""
         saved = Saved(continues=all(map(is_for_earlier_undo, plan.restores)))
         try:
-            self._write(saved, plan, evidence, settings)
+            self._write(saved, plan, evidence, settings, room)
         except BaseException as error:
             saved.discard()
             if isinstance(error, KeyboardInterrupt):
@@ -158,7 +156,9 @@ class UndoStore:
             raise CannotSave(reason) from None
         return saved
 
-    def _write(self, saved: Saved, plan: Plan, evidence: Evidence, settings: Nbmem) -> None:
+    def _write(
+        self, saved: Saved, plan: Plan, evidence: Evidence, settings: Nbmem, room: Callable[[], int]
+    ) -> None:
         heap, expected = evidence.heap, evidence.heap.size(plan.saved & plan.doomed)
         taken = sum(each.nbytes for each in self.stack)
         if taken + expected > settings.undo_limit:
@@ -177,7 +177,7 @@ class UndoStore:
             )
         for suffix in (".objects", ".data"):
             saved.files.append(tempfile.NamedTemporaryFile(dir=place, suffix=suffix, delete=False))  # noqa: SIM115
-        chosen = Selection(evidence, plan.doomed & plan.saved)
+        chosen = Selection(evidence, plan.doomed)
         with _progress_bar("Saving for undo", expected, self.show_progress) as advance:
             saver = Saver(
                 saved.files[0],
@@ -185,7 +185,7 @@ class UndoStore:
                 evidence,
                 chosen,
                 advance,
-                _has_room_to_pickle(evidence, chosen),
+                room,
             )
             saver.save_all(plan.restores)
         if saver.unsaved and not plan.buffers and saved.files[1].tell() == 0:
@@ -275,11 +275,3 @@ def _put_back(restore: Restore, namespace: dict[str, Any]) -> str | None:
         return restore.put_back(namespace)
     except Exception as error:
         return f"{Restore.put_back(restore, namespace)} (because {restore.label} refused it: {brief(error)})"
-
-
-def _has_room_to_pickle(evidence: Evidence, chosen: Selection) -> bool:
-    """A native object's size is unknown, so each is taken for a share of the RAM that nothing explains."""
-    if not chosen.natives:
-        return True
-    share = unexplained.still_here(evidence).total() // len(chosen.natives)
-    return _COPIES_IN_PICKLING * share <= max(0, evidence.room("cpu") or 0)

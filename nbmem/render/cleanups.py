@@ -12,27 +12,30 @@ from nbmem.render.common import (
 from nbmem.wording import device_name, size
 
 
-def cleanup_blocks(result: Cleanup) -> list[Block]:
+def headline(result: Cleanup) -> str:
     amounts = {name: n for name, n in (result.predicted if result.dry_run else result.freed).items() if n > 0}
+    least = "at least " if result._is_partial else ""
     if result.dry_run:
-        answer = f"This would free {by_device(amounts)}. Nothing has been changed."
-    elif amounts and not result._is_partial:
-        answer = f"Freed {by_device(amounts)}."
-    elif result.steps and (returned := {name: n for name, n in result.returned.items() if n >= wording.MIB}):
-        answer = f"Gave back {by_device(returned)}."
-    else:
-        answer = f"Freed at least {by_device(amounts)}." if amounts else "No tensors or arrays were freed."
+        return f"This would free {least}{by_device(amounts)}. Nothing has been changed."
+    returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
+    if result.steps and returned and (result._is_partial or not amounts):
+        return f"Gave back {by_device(returned)}."  # what has no size still shows in the system's figure
+    return f"Freed {least}{by_device(amounts)}." if amounts else "No tensors or arrays were freed."
+
+
+def cleanup_blocks(result: Cleanup) -> list[Block]:
+    least = "at least " if result._is_partial else ""
     found: list[Block] = [
-        Line(answer, "heading"),
+        Line(headline(result), "heading"),
         *(Line(f"- {step}") for step in result.steps),
         *map(Line, result.notes),
     ]
     rows = []
     for name in gpus_first(result.predicted):
         expected = result.predicted_returned.get(name)
-        row = [device_name(name), size(result.predicted[name]), size(result.freed[name])]
+        row = [device_name(name), least + size(result.predicted[name]), least + size(result.freed[name])]
         row += [
-            ("about " if name == "cpu" and expected else "") + size(expected),
+            (least or ("about " if name == "cpu" and expected else "")) + size(expected),
             size(result.returned.get(name)),
         ]
         rows.append([row[0], row[1], row[3]] if result.dry_run else row)

@@ -129,10 +129,8 @@ def cleanup(label: str, result: Cleanup) -> str:
     returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
     figures = [f"Predicted: {by_device(predicted)}."] if predicted else []
     figures += [f"Returned to the system: {by_device(returned)}."] if returned else []
-    if freed:
-        answer = f"Freed {by_device(freed)}."
-    elif result.steps:
-        answer = "No tensors or arrays were freed."
+    if freed or result.steps:
+        answer = cleanups.headline(result)
     elif result.notes:
         answer = ""  # The notes say why nothing was done, which may be that an earlier click did it.
     else:

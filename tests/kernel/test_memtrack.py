@@ -27,7 +27,7 @@ def test_the_main_job(notebook):
         "    Keep only the values: `val_losses = [each.item() for each in val_losses]`. "
         "Or compute them under",
         "    `torch.no_grad()`.",
-        f"    %memclean {number}  Detach val_losses",
+        f"    %memclean {number}  Detach val_losses (cannot be undone)",
     ]
     assert "text/html" in outcome.bundles[0]
     before = notebook.value("in_use()")
