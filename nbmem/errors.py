@@ -20,6 +20,10 @@ class MemoryGuardError(MemoryError):
     """Raised in a cell that was about to get the kernel killed. The message names what was growing."""
 
 
+class MemoryGuardInterrupt(BaseException):
+    """Raised in a cell that caught a `MemoryGuardError` and went on. `except Exception` does not catch it."""
+
+
 class MemoryBudgetError(AssertionError):
     """Tracked code kept or peaked at more than it was allowed. The message has the report."""
 

@@ -13,12 +13,9 @@ from typing import Any, NamedTuple
 
 from nbmem.adapters import estimate, scan
 from nbmem.adapters.scope import Scope
+from nbmem.guard import machinery
 from nbmem.heap import census, frames, inert
 
-_MACHINERY = (
-    *("IPython", "ipykernel", "ipykernel_launcher", "traitlets", "tornado", "zmq", "asyncio", "selectors"),
-    *("threading", "runpy", "tqdm", "debugpy", "jedi", "parso", "prompt_toolkit"),
-)
 _MOST_PLACES = 2_000
 _MOST_GENERATORS = 200
 _SEARCH_BYTES_PER_OBJECT = 10
@@ -40,8 +37,8 @@ def can_search_the_heap(room: int) -> bool:
 
 
 def find_generators() -> weakref.WeakSet[Any]:
-    """The generator that a `for` loop draws from is in no variable, so this searches the heap."""
-    found = census.instances({id(types.GeneratorType): types.GeneratorType})
+    """A generator that a loop draws from, or an awaited coroutine, is in no variable. This lists the heap."""
+    found = census.instances({id(cls): cls for cls in (types.GeneratorType, types.CoroutineType)})
     return weakref.WeakSet(islice(reversed(found), _MOST_GENERATORS))
 
 
@@ -82,12 +79,17 @@ def _variables(scope: Scope, generators: Iterable[Any]) -> Iterator[tuple[str, s
     threads = {each.ident: f" on thread {inert.attribute(each, '_name')}" for each in threading.enumerate()}
     threads[threading.main_thread().ident] = ""
     running = [(threads.get(thread, ""), frame) for thread, frame in reversed(frames.running())]
-    paused = (each.gi_frame for each in generators if not each.gi_running)
+    paused = map(_paused_frame, generators)
     for thread, frame in [*running, *(("", frame) for frame in paused if frame)]:
-        module = frame.f_globals.get("__name__")
-        if type(module) is str and module.partition(".")[0] not in _MACHINERY and not _is_in_forward(frame):
+        if machinery.module_of(frame) and not machinery.runs(frame) and not _is_in_forward(frame):
             where = f" in {frame.f_code.co_name}(){thread}"
             yield from ((name, where, value) for name, value in frames.local_variables(frame).items())
+
+
+def _paused_frame(generator: Any) -> types.FrameType | None:
+    if type(generator) is types.CoroutineType:
+        return None if generator.cr_running else generator.cr_frame
+    return None if generator.gi_running else generator.gi_frame
 
 
 def _is_in_forward(frame: types.FrameType) -> bool:

@@ -22,6 +22,7 @@ from nbmem.readings import Worker
 
 if TYPE_CHECKING:
     from nbmem.guard import messages, suspects
+    from nbmem.guard.messages import Growth
     from nbmem.guard.suspects import Place
 else:
     messages = lazy.Module("nbmem.guard.messages")
@@ -45,7 +46,7 @@ class Watch:
         self._first: _Weighing | None = None
         self._paused = 0.0  # seconds spent on weighings since the first
         self._warn_at: int | None = None  # the level at which to weigh a second time, and warn
-        self._has_warned = False
+        self.has_warned = False
 
     def add(self, level: int, in_workers: int, lines: list[Line]) -> tuple[str, Line] | None:
         """Returns what the main thread should do about which line: "weigh", "warn" or "stop"."""
@@ -54,7 +55,7 @@ class Watch:
         self._progress.add(level)
         if line := next(filter(trend.must_stop, lines), None):
             return "stop", line
-        if self._has_warned or not trend.is_growing:
+        if self.has_warned or not trend.is_growing:
             return None
         if self._warn_at is not None:
             return ("warn", lines[0]) if level >= self._warn_at else None
@@ -62,50 +63,53 @@ class Watch:
         is_doomed = projection is not None and projection.more > lines[0].room
         return ("weigh", lines[0]) if is_doomed or any(map(trend.is_nearing, lines)) else None
 
-    def act(
-        self, step: str, line: Line, scope: Scope, frame: FrameType, workers: Callable[[], tuple[Worker, ...]]
-    ) -> str:
-        """On the main thread. Returns the text of the warning or of the error."""
+    def weigh(self, line: Line, scope: Scope) -> None:
+        """On the main thread. A later weighing tells what has grown since this one."""
+        level = self.trend.level
+        self._weigh_places(line, scope)
+        self._first = _Weighing(self.places, level, self._in_workers, time.monotonic())
+        self._warn_at = level + max(2**20, min(line.room // 8, self.trend.grown // 4))
+
+    def find_growth(
+        self, line: Line, scope: Scope, frame: FrameType, workers: Callable[[], tuple[Worker, ...]]
+    ) -> Growth:
+        """On the main thread, for a warning or a stop."""
         level, reached_at = self.trend.level, time.monotonic()
+        self._weigh_places(line, scope)
+        earlier = self._first or self._start
+        gained = level - earlier.level
+        is_measured = earlier is not self._start and gained > 0
+        are_workers = 2 * (self._in_workers - earlier.in_workers) > gained > 0
+        seconds = max(reached_at - earlier.at - self._paused, 1e-3)
+        self._paused += time.monotonic() - reached_at
+        self.has_warned = True
+        return messages.Growth(
+            line,
+            gained / seconds if is_measured else max(1, self.trend.rate),
+            suspects.growing(earlier.places, self.places, max(1, gained)),
+            workers() if are_workers else (),
+            self._progress.projection(),
+            _model_in_forward(frame),
+            suspects.largest(place for place in self.places.values() if place.is_partial),
+        )
+
+    def give_up(self, line: Line, error: Exception) -> Growth:
+        """The growth without its cause, for when weighing has failed."""
+        self.has_warned = True
+        failure = f"{type(error).__name__}: {error}"
+        return messages.Growth(line, max(1, self.trend.rate), None, (), None, failure=failure)
+
+    def start_over(self) -> None:
+        """The cell may catch a stop, and go on growing."""
+        self.trend = Trend(time.monotonic(), self.trend.level)
+
+    def _weigh_places(self, line: Line, scope: Scope) -> None:
         if suspects.can_search_the_heap(line.room):
             self._generators = suspects.find_generators()
         try:
             self.places = suspects.weigh_everything(scope, self._generators)
         except RuntimeError:  # another thread changed something under it
             self.places = suspects.weigh_everything(scope, self._generators)
-        earlier = self._first or self._start
-        if step == "weigh":
-            self._first = _Weighing(self.places, level, self._in_workers, time.monotonic())
-            self._warn_at = level + max(2**20, min(line.room // 8, self.trend.grown // 4))
-            return ""
-        gained = level - earlier.level
-        is_measured = earlier is not self._start and gained > 0
-        are_workers = 2 * (self._in_workers - earlier.in_workers) > gained > 0
-        seconds = max(reached_at - earlier.at - self._paused, 1e-3)
-        self._paused += time.monotonic() - reached_at
-        model = _model_in_forward(frame)
-        growth = messages.Growth(
-            line,
-            gained / seconds if is_measured else max(1, self.trend.rate),
-            suspects.growing(earlier.places, self.places, max(1, gained)),
-            workers() if are_workers else (),
-            self._progress.projection(),
-            model,
-            suspects.largest(place for place in self.places.values() if place.is_partial),
-        )
-        self._has_warned = True
-        if step == "warn":
-            return messages.warning(growth)
-        self.trend = Trend(time.monotonic(), level)  # the cell may catch the error, and go on growing
-        return messages.stop(growth)
-
-    def give_up(self, step: str, line: Line, error: Exception) -> str:
-        """The same text as `act`, without the cause, for when weighing has failed."""
-        growth = messages.Growth(
-            line, max(1, self.trend.rate), None, (), None, failure=f"{type(error).__name__}: {error}"
-        )
-        self._has_warned, self.trend = True, Trend(time.monotonic(), self.trend.level)
-        return messages.stop(growth) if step == "stop" else messages.warning(growth)
 
 
 def _model_in_forward(frame: FrameType) -> str:

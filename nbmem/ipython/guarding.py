@@ -11,14 +11,16 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbmem import lazy
 from nbmem.errors import MemoryGuardError
 from nbmem.guard import crash
 from nbmem.guard.hard_limit import HardLimit
+from nbmem.guard.steps import Steps
+from nbmem.guard.trend import LEAST_GROWTH, AcrossCells, Trend
+from nbmem.guard.unfinished import Files
 from nbmem.guard.watch import Watch
-from nbmem.heap import frames
 from nbmem.heap.frames import holding_nothing
 from nbmem.ipython.watcher import Watcher
 from nbmem.meters import host, malloc
@@ -29,7 +31,11 @@ from nbmem.wording import GIB, MIB
 
 if TYPE_CHECKING:
     from nbmem import render
+    from nbmem.guard import messages, stopping, suspects
 else:
+    messages = lazy.Module("nbmem.guard.messages")
+    stopping = lazy.Module("nbmem.guard.stopping")
+    suspects = lazy.Module("nbmem.guard.suspects")
     render = lazy.Module("nbmem.render")
 
 # Ignored by default, so a late one is harmless, and unlike SIGUSR1 it is no scheduler's.
@@ -37,7 +43,17 @@ _SIGNAL = getattr(signal, "SIGURG", None) or signal.SIGABRT
 _FASTEST_GROWTH = 20 * GIB  # a second; sets how long the system's own figures may go unread
 _LONGEST_GAP = 0.5  # seconds
 _HASTY_INTERVAL, _RELAXED_INTERVAL = 0.004, 0.2
-_RELIEF = 0.02  # of the limit
+_MOST_STEP = 7  # times the weights: the gradients, and what an optimizer's first step needs
+
+
+class _Added(NamedTuple):
+    """What a cell did to RAM."""
+
+    start: int
+    level: int
+    was_warned: bool
+    was_stopped: bool
+    is_nbmems: bool  # It ran a report or a cleanup, which is what helps near the limit.
 
 
 class Guard(Watcher):
@@ -47,9 +63,13 @@ class Guard(Watcher):
         self._session, self._shell, self._pid = session, shell, os.getpid()
         self._hard_limit = HardLimit()
         self._watch: Watch | None = None
+        self._stops: stopping.Stopper | None = None  # It is made when the cell first needs one.
+        self._files, self._steps, self._across_cells = Files(), Steps(self._before_step), AcrossCells()
+        self._start, self._has_asked_nbmem = 0, False
+        self._added: _Added | None = None
         self._lines: list[Line] = []
         self._read_at, self._level_read, self._setting_read = 0.0, 0, ""
-        self._wanted: tuple[str, Line] | None = None
+        self._wanted: tuple[str, Line, Trend] | None = None
         self._to_say: list[str] = []
         self._speaker: threading.Thread | None = None
         self._pauses, self._is_acting = 0, False
@@ -59,11 +79,12 @@ class Guard(Watcher):
         kills = session.pressure.kills_so_far()
         self._crash = crash.take(notebook, kernel, kills)
         self._recorder = crash.Recorder(notebook, kernel, kills)
-        session.unguarded = self._paused
+        session.unguarded = self._unguarded
 
     def close(self) -> None:
         self.code_ended()
         self._session.unguarded = contextlib.nullcontext
+        self._steps.remove()
         self._recorder.close()
         if signal.getsignal(_SIGNAL) == self._on_signal:
             signal.signal(_SIGNAL, self._previous_handler or signal.SIG_DFL)
@@ -73,12 +94,16 @@ class Guard(Watcher):
             told, self._crash = self._crash, None
             render.show(told)
         self._recorder.begin(cell, source)
+        self._files = Files()
         self.rearm()
 
     def rearm(self) -> None:
         """Start from the present level and settings."""
         level, in_workers, lines = self._read()
+        self._end_stops()
         self._watch, self._wanted = Watch(level, in_workers), None
+        self._start, self._has_asked_nbmem = level, False
+        self._watch_steps_if_near(level, lines)
         self._record(lines[0], is_running=True)
         if (
             threading.current_thread() is threading.main_thread()
@@ -94,33 +119,58 @@ class Guard(Watcher):
             self._speaker.start()
         if (watch := self._watch) is None:
             return
+        trend = watch.trend
         level, in_workers, lines = self._read()
         wanted = watch.add(level, in_workers, lines)
+        if (stops := self._stops) and stops.is_due:
+            wanted = "stop", nearest_that_kills(lines)
+        self._watch_steps_if_near(level, lines)
         is_close = lines[0].room < max(256 * MIB, 3 * watch.trend.burst)
         is_relaxed = gauge.seconds > _LONGEST_GAP and lines[0].room > _FASTEST_GROWTH * _RELAXED_INTERVAL
         usual = _RELAXED_INTERVAL if is_relaxed else INTERVAL
-        gauge.interval = _HASTY_INTERVAL if is_close and watch.trend.is_growing else usual
+        gauge.interval = _HASTY_INTERVAL if wanted or (is_close and watch.trend.is_growing) else usual
         gauge.note_workers(in_workers)
         if wanted and self._session.settings.guard != "off" and not self._pauses and not self._is_acting:
             if (
                 self._wanted and wanted[0] == "stop"
             ):  # no answer yet: all that can be done during `backward()`
                 malloc.trim()
-            self._wanted = wanted
+            self._wanted = (*wanted, trend)
         if self._wanted and not self._is_acting:  # again and again, since one can slip in just before a wait
             self._signal_main_thread()
         if self._recorder.is_behind(lines[0]):
             self._record(lines[0], is_running=True)
 
     def code_ended(self) -> None:
-        self._watch = self._wanted = None
+        watch, self._watch, self._wanted = self._watch, None, None
+        was_stopped = bool(self._stops and self._stops.raised)
+        self._end_stops()
+        self._steps.forget()
         self._hard_limit.lift()
+        if watch:
+            self._added = _Added(
+                self._start, self._read()[0], watch.has_warned, was_stopped, self._has_asked_nbmem
+            )
+
+    def _end_stops(self) -> None:
+        if self._stops:
+            self._to_say += self._stops.close()
+            self._stops = None
 
     def cell_ended(self, result: Any) -> None:
         if self._speaker:
             self._speaker.join()
         self._say()
+        added, self._added = self._added, None
+        if added:
+            self._check_what_was_added(added, result)
+            self._say()
         self._record(self._read()[2][0], is_running=False)
+
+    def _read_now(self) -> tuple[int, Line]:
+        """The level, and the nearest line that kills, from fresh figures."""
+        level = host.anonymous() + self._session.workers.estimate(patience=3)
+        return level, nearest_that_kills(self._session.lines(level))
 
     def _read(self) -> tuple[int, int, list[Line]]:
         """(this process and its workers, its workers, the lines)."""
@@ -153,52 +203,112 @@ class Guard(Watcher):
             return
         self._is_acting = True
         try:
-            if watch and frame and not self._pauses and os.getpid() == self._pid:
-                self._act(watch, *wanted, frame)
+            step, line, trend = wanted
+            # Each stop starts a new trend, so a request from an older one has been answered already.
+            if watch and watch.trend is trend and frame and not self._pauses and os.getpid() == self._pid:
+                self._act(watch, step, line, frame)
         finally:
             self._wanted, self._is_acting = None, False
 
     def _act(self, watch: Watch, step: str, line: Line, frame: FrameType) -> None:
         __tracebackhide__ = True
-        # Anywhere but in the user's code, such as in the event loop, an error would end the kernel.
-        if step == "stop" and not any(map(self._is_users, frames.stack(frame))):
-            if sys.getprofile() is None:
-                sys.setprofile(self._on_resuming)
+        if step == "stop":
+            self._stopper(watch).on_signal(line, frame, lambda: self._find_growth(watch, line, frame))
             return
-        if step == "stop" and self._has_passed(watch, line):
-            return
+        if step == "weigh":
+            try:
+                with self._paused(), holding_nothing():
+                    watch.weigh(line, self._session.scope())
+                    if suspects.can_search_the_heap(line.room):
+                        self._files.ignore_logs()
+                return
+            except Exception as error:
+                growth = watch.give_up(line, error)
+        else:
+            growth = self._find_growth(watch, line, frame)
+        self._to_say.append(messages.warning(growth))
+
+    def _find_growth(self, watch: Watch, line: Line, frame: FrameType) -> messages.Growth:
         try:
             with self._paused(), holding_nothing():
-                text = watch.act(step, line, self._session.scope(), frame, self._session.workers.read)
+                return watch.find_growth(line, self._session.scope(), frame, self._session.workers.read)
         except Exception as error:  # the stop matters more than its explanation
-            text = watch.give_up(step, line, error)
-        self._recorder.fall_behind()
-        if step == "stop":
-            raise MemoryGuardError(text.replace("`", ""))
-        self._to_say += [text] if text else []
+            return watch.give_up(line, error)
+        finally:
+            self._recorder.fall_behind()
+
+    def _stopper(self, watch: Watch) -> stopping.Stopper:
+        if self._stops is None:
+            self._stops = stopping.Stopper(
+                watch, self._files, self._steps, self._read_now, self._is_users, self._session.guarded
+            )
+        return self._stops
 
     def _is_users(self, frame: FrameType) -> bool:
         return frame.f_globals is self._shell.user_global_ns
 
-    def _on_resuming(self, frame: FrameType, event: str, _: object) -> None:
-        """A cell that awaits is mostly not running. Catch it the moment that it is."""
-        if self._watch is None or (event == "call" and self._is_users(frame)):
-            sys.setprofile(None)
-            if self._watch:
-                self._wanted = "stop", nearest_that_kills(self._read()[2])
-                self._on_signal(_SIGNAL, frame)
+    def _before_step(self, optimizer: object) -> None:
+        __tracebackhide__ = True
+        watch, need = self._watch, 0
+        is_in_the_cell = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
+        if watch is None or not is_in_the_cell or self._pauses or self._session.settings.guard == "off":
+            return
+        with self._session.guarded("predict an optimizer's step"):
+            need = self._steps.begin(optimizer)
+        if need >= LEAST_GROWTH:
+            self._is_acting = True
+            try:
+                self._stopper(watch).before_step(
+                    need,
+                    sys._getframe(),
+                    lambda: self._find_growth(watch, self._read_now()[1], sys._getframe()),
+                )
+            finally:
+                self._is_acting = False
 
-    def _has_passed(self, watch: Watch, line: Line) -> bool:
-        """Much of a training loop's growth can be freed memory that malloc is sitting on."""
-        malloc.trim()
-        watch.trend.forget_highest()
-        now = nearest_that_kills(self._session.lines())
-        return now.room > max(0, line.room) + _RELIEF * now.limit
+    def _watch_steps_if_near(self, level: int, lines: list[Line]) -> None:
+        """With ample room no step can need it all, and torch gets no hook."""
+        if self._session.settings.guard != "off" and nearest_that_kills(lines).room < _MOST_STEP * level:
+            self._steps.install()
+
+    def _check_what_was_added(self, added: _Added, result: Any) -> None:
+        """A quick cell ends before any sample. Failing it afterwards still ends a Run All."""
+        across, gained = self._across_cells, added.level - added.start
+        level, _, lines = self._read()
+        across.add(gained, lines[0])
+        if added.was_stopped:
+            across.note_stop(lines[0])
+        elif added.was_warned:
+            across.note_warning(lines[0])
+        if added.was_stopped or added.is_nbmems or self._session.settings.guard == "off":
+            return
+        if result and result.success and across.must_stop(gained, level, nearest_that_kills(lines)):
+            malloc.trim()
+            level, line = self._read_now()
+            if across.must_stop(min(gained, level - added.start), level, line):
+                across.note_stop(line)
+                text = messages.stop_after_a_cell(line, gained, self._largest_holder())
+                result.error_in_exec = error = MemoryGuardError(text.replace("`", ""))
+                self._shell.last_execution_succeeded = False
+                self._shell.showtraceback((MemoryGuardError, error, None), exception_only=True)
+                return
+        if across.must_warn(gained, level, lines[0]):
+            across.note_warning(lines[0])
+            self._to_say.append(messages.warning_after_a_cell(lines[0], gained, self._largest_holder()))
+
+    def _largest_holder(self) -> suspects.Place | None:
+        with contextlib.suppress(RuntimeError), holding_nothing():  # Another thread changed something.
+            return suspects.largest(suspects.weigh_everything(self._session.scope()).values())
+        return None
 
     def _say(self) -> None:
         """Not from the signal's handler, which may have interrupted a `print`."""
         while self._to_say:
             print(self._to_say.pop(0), file=sys.stderr, flush=True)
+
+    def _unguarded(self) -> contextlib.AbstractContextManager[None]:
+        self._has_asked_nbmem = True
+        return self._paused()
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from nbmem.errors import MemoryGuardError
+from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
 from nbmem.heap import inert
 from nbmem.meters import cuda
 from nbmem.wording import parse_size
@@ -41,7 +41,7 @@ def behind(error: BaseException | None) -> Request | None:
 
 
 def _read(error: BaseException) -> Request | None:
-    if inert.is_a(error, MemoryGuardError):
+    if inert.is_a(error, (MemoryGuardError, MemoryGuardInterrupt)):
         return Request("cpu", is_guard_stop=True)
     text = next((each for each in error.args if type(each) is str), "")
     if inert.is_a(error, MemoryError):

@@ -19,10 +19,10 @@ class LimitedKernel(Kernel):
     def __init__(self, **variables):
         super().__init__(**variables)
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
-        self._ended = threading.Event()
+        self._lifted = threading.Event()
 
     def __exit__(self, *details):
-        self._ended.set()
+        self._lifted.set()
         super().__exit__(*details)
 
     def limit(self, room_in_mib, guard=True):
@@ -30,12 +30,17 @@ class LimitedKernel(Kernel):
         size = (anonymous(self.process.pid) // MIB + room_in_mib) * MIB
         if guard:
             self.run(f"%memguard {size // MIB}MiB")
-        threading.Thread(target=self._watch, args=(size,), daemon=True).start()
+        threading.Thread(target=self._watch, args=(size, self._lifted), daemon=True).start()
         return size
 
-    def _watch(self, size):
+    def lift_limit(self):
+        self._lifted.set()
+        self._lifted = threading.Event()
+        self.run("%memguard on")
+
+    def _watch(self, size, lifted):
         with contextlib.suppress(OSError, TypeError, psutil.Error):  # it has ended
-            while not self._ended.is_set():
+            while not lifted.is_set():
                 if anonymous(self.process.pid) > size:
                     self.process.kill()
                 time.sleep(0.002)

@@ -1,0 +1,117 @@
+"""Optimizers' steps: how much RAM the next one needs, and how to leave things usable after a stop."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from nbmem.adapters import models, tensors
+from nbmem.guard import machinery
+from nbmem.heap import census, frames, inert
+
+# For each of torch's optimizers, as a number of tensors of a parameter's size: what its first step keeps
+# for every parameter, and at least what any step needs for a moment, for one parameter at a time.
+_COPIES = {
+    **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "Adadelta"), (2, 2)),
+    "Adamax": (2, 0),
+    "Rprop": (2, 1),
+    "RMSprop": (1, 1),
+    "Adagrad": (0, 1),
+    "ASGD": (1, 0),
+    "SGD": (0, 0),
+}
+_ONE_MORE_COPY = ("amsgrad", "centered", "momentum")  # options that add to the state
+
+
+class Steps:
+    """A hook that torch calls before the step of any optimizer. It keeps none of them alive."""
+
+    def __init__(self, before_step: Callable[[Any], None]) -> None:
+        self._before_step = before_step
+        self._handle: Any = None
+        self._compiler: Any = None
+        # By the id of an optimizer, the ids of its parameters that had no state before its latest step.
+        self._stateless: dict[int, set[int]] = {}
+
+    def install(self) -> None:
+        table = inert.loaded("torch.optim.optimizer", "_global_optimizer_pre_hooks")
+        register = inert.loaded("torch.optim.optimizer", "register_optimizer_step_pre_hook")
+        # The main thread may be looping over other hooks, and would fail if another thread added one.
+        is_safe = not table or threading.current_thread() is threading.main_thread()
+        self._compiler = inert.loaded("torch", "compiler")
+        if self._handle is None and register and self._compiler and is_safe:
+            self._handle = register(self._hook)
+
+    def remove(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    def _hook(self, optimizer: Any, args: object, kwargs: object) -> None:
+        __tracebackhide__ = True
+        if not self._compiler.is_compiling():  # `torch.compile` would trace the hook.
+            self._before_step(optimizer)
+
+    def begin(self, optimizer: Any) -> int:
+        """Note that a step starts. Returns at least how much RAM it needs, or 0 if that is unknown."""
+        known = {id(parameter) for parameter, entry in models.table(optimizer, "state") if entry}
+        stateless = {id(each) for group in models.parameter_groups(optimizer) for each in group} - known
+        self._stateless.pop(id(optimizer), None)
+        if stateless:
+            self._stateless[id(optimizer)] = stateless
+        with tensors.quietly():
+            return _need(optimizer, stateless)
+
+    def forget(self) -> None:
+        self._stateless.clear()
+
+    def repair(self, frame: FrameType) -> None:
+        """Call it before raising an error in `frame`."""
+        for each in filter(is_a_step, frames.stack(frame)):
+            # A step that is cut short can leave half of a new state, on which every later step would fail.
+            optimizer = frames.local_variables(each).get("self")
+            for parameter, _ in models.table(optimizer, "state"):
+                if id(parameter) in self._stateless.get(id(optimizer), ()):
+                    del inert.attribute(optimizer, "state")[parameter]
+        # A `GradScaler` that is stopped before its `update()` would refuse its next step, or not unscale it.
+        if cls := inert.loaded("torch.amp.grad_scaler", "GradScaler"):
+            for scaler in census.instances(inert.subclasses(cls)):
+                if states := inert.attribute(scaler, "_per_optimizer_states"):
+                    states.clear()
+
+
+def is_a_step(frame: FrameType) -> bool:
+    """torch puts this function around the `step` of every optimizer, the user's own included."""
+    return frame.f_code.co_name == "wrapper" and machinery.module_of(frame) == "torch.optim.optimizer"
+
+
+def _need(optimizer: Any, stateless: set[int]) -> int:
+    classes = (
+        cls for cls in inert.class_mro(type(optimizer)) if inert.class_module(cls).startswith("torch.optim.")
+    )
+    name = next((name for name in map(inert.class_name, classes) if name in _COPIES), None)
+    if name is None:
+        return 0
+    kept, passing = _COPIES[name]
+    state = temporary = 0
+    for group in inert.attribute(optimizer, "param_groups"):
+        sizes = {id(each): each.nbytes for each in group["params"] if _is_updated_in_ram(each)}
+        copies = kept + sum(bool(group.get(option)) for option in _ONE_MORE_COPY)
+        state += copies * sum(nbytes for key, nbytes in sizes.items() if key in stateless)
+        if passing and not group.get("fused"):
+            at_once = (
+                sum(sizes.values()) if group.get("foreach") else passing * max(sizes.values(), default=0)
+            )
+            temporary = max(temporary, at_once)
+    return state + temporary
+
+
+def _is_updated_in_ram(parameter: Any) -> bool:
+    """A subclass, such as a sharded tensor, may have other bytes than it says."""
+    is_plain = inert.class_module(type(parameter)) in ("torch", "torch.nn.parameter")
+    if not is_plain or not parameter.is_cpu:
+        return False
+    gradient = tensors.grad(parameter)
+    return gradient is not None and not gradient.is_sparse and not parameter.is_sparse
