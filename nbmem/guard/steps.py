@@ -32,6 +32,7 @@ class Steps:
         self._before_step = before_step
         self._handle: Any = None
         self._compiler: Any = None
+        self._uncompiled: Any = None
         # By the id of an optimizer, the ids of its parameters that had no state before its latest step.
         self._stateless: dict[int, set[int]] = {}
 
@@ -51,8 +52,10 @@ class Steps:
 
     def _hook(self, optimizer: Any, args: object, kwargs: object) -> None:
         __tracebackhide__ = True
-        if not self._compiler.is_compiling():  # `torch.compile` would trace the hook.
-            self._before_step(optimizer)
+        if not self._compiler.is_compiling():
+            # Under `torch.compile`, torch would otherwise try to compile each function that this calls.
+            self._uncompiled = self._uncompiled or self._compiler.disable(self._before_step)
+            self._uncompiled(optimizer)
 
     def begin(self, optimizer: Any) -> int:
         """Note that a step starts. Returns at least how much RAM it needs, or 0 if that is unknown."""

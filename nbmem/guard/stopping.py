@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
@@ -23,10 +24,13 @@ from nbmem.guard.watch import Watch
 from nbmem.heap import frames, inert
 from nbmem.meters import malloc
 from nbmem.meters.pressure import Line
+from nbmem.wording import MIB
 
 _EVENTS_AFTER_A_STOP = 20_000  # for which a cell that has caught the first stop is followed
 _RELIEF = 0.02  # of the limit
 _LONGEST_CHAIN = 20
+_FULL_TRACEBACK = 24 * MIB  # IPython parses each file in a traceback, which can take 10 MiB.
+_MOST_FRAMES = 50
 
 
 class Stopper:
@@ -154,13 +158,22 @@ class Stopper:
             self.raised += 1
             self._stopped_lines = {(each.f_code, each.f_lineno) for each in frames.stack(frame)}
             self._tracer.start(frame, _EVENTS_AFTER_A_STOP if self.raised == 1 else math.inf)
-        raise self._noted(
-            (MemoryGuardInterrupt if was_swallowed else MemoryGuardError)(text.replace("`", ""))
-        )
+        raise self._error(MemoryGuardInterrupt if was_swallowed else MemoryGuardError, text, frame, line)
 
-    def _noted(self, error: BaseException) -> BaseException:
+    def _error(self, cls: type[BaseException], text: str, frame: FrameType, line: Line) -> BaseException:
         """A variable for the error in the frame that raises it would make a cycle with its traceback."""
+        error = cls(text.replace("`", ""))
         self._latest = id(error)
+        if line.room < _FULL_TRACEBACK:
+            stack = [
+                each for each in frames.stack(frame) if not (machinery.runs(each) or frames.is_own(each))
+            ]
+            lines = traceback.StackSummary.extract(
+                (each, each.f_lineno) for each in stack[:_MOST_FRAMES][::-1]
+            )
+            shown = ["Traceback (most recent call last):", *map(str.rstrip, lines.format())]
+            # IPython shows what this returns in place of its own traceback.
+            vars(error)["_render_traceback_"] = [*shown, f"{cls.__name__}: {error}"].copy
         return error
 
     def _is_being_handled(self) -> bool:

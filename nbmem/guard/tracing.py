@@ -74,7 +74,7 @@ class Tracer:
         if event == "return" or not self._is_still_on():
             frame.f_trace = None
             return
-        is_statement = event == "line" and frame.f_lasti not in _with_exits(frame.f_code)
+        is_statement = event == "line" and frame.f_lasti not in _false_starts(frame.f_code)
         # A cell that awaits jobs which were cancelled ends without running another statement.
         is_cancelled = event == "exception" and inert.class_name(argument[0]) == "CancelledError"
         if is_statement or is_cancelled:
@@ -118,12 +118,18 @@ def is_tracing(frame: FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _with_exits(code: CodeType) -> frozenset[int]:
-    """Python returns to the line of a `with` to leave the block. An error there would skip `__exit__`."""
-    entered, exits = set[int | None](), set[int]()
+def _false_starts(code: CodeType) -> frozenset[int]:
+    """The offsets at which Python may report a line although no statement starts.
+
+    It returns to the line of a `with` to leave the block, and an error there would skip `__exit__`. From
+    Python 3.12, it returns to the line of an `await` while an error passes through.
+    """
+    entered, found = set[int | None](), set[int]()
     for start, end, line in code.co_lines():
+        operations = [dis.opname[operation] for operation in code.co_code[start:end:2]]
+        found.update(start + 2 * at for at, name in enumerate(operations) if name == "CLEANUP_THROW")
         if line in entered:
-            exits.update(range(start, end, 2))
-        elif any(dis.opname[operation] in _ENTERS_WITH for operation in code.co_code[start:end:2]):
+            found.update(range(start, end, 2))
+        elif any(operation in _ENTERS_WITH for operation in operations):
             entered.add(line)
-    return frozenset(exits)
+    return frozenset(found)

@@ -14,13 +14,14 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbmem import lazy
-from nbmem.errors import MemoryGuardError
+from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
 from nbmem.guard import crash
 from nbmem.guard.hard_limit import HardLimit
 from nbmem.guard.steps import Steps
 from nbmem.guard.trend import LEAST_GROWTH, AcrossCells, Trend
 from nbmem.guard.unfinished import Files
 from nbmem.guard.watch import Watch
+from nbmem.heap import inert
 from nbmem.heap.frames import holding_nothing
 from nbmem.ipython.watcher import Watcher
 from nbmem.meters import host, malloc
@@ -43,6 +44,7 @@ _SIGNAL = getattr(signal, "SIGURG", None) or signal.SIGABRT
 _FASTEST_GROWTH = 20 * GIB  # a second; sets how long the system's own figures may go unread
 _LONGEST_GAP = 0.5  # seconds
 _HASTY_INTERVAL, _RELAXED_INTERVAL = 0.004, 0.2
+_STOPS = MemoryGuardError, MemoryGuardInterrupt
 _MOST_STEP = 7  # times the weights: the gradients, and what an optimizer's first step needs
 
 
@@ -161,6 +163,10 @@ class Guard(Watcher):
         if self._speaker:
             self._speaker.join()
         self._say()
+        error = result and result.error_in_exec
+        if inert.is_a(error, _STOPS) and inert.attribute(error, "_render_traceback_"):
+            # IPython notes a traceback for `%debug` only when it has formatted that one itself.
+            self._shell.InteractiveTB.tb = error.__traceback__
         added, self._added = self._added, None
         if added:
             self._check_what_was_added(added, result)

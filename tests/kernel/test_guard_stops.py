@@ -205,9 +205,10 @@ def test_a_stop_waits_while_pickle_copies_arrays_with_no_python_code_running(ker
 def test_a_save_that_cannot_fit_is_cut_and_the_error_says_so(kernel, save, told):
     kernel.run(STATE)
     limit(kernel)
-    error = kernel.run(save, raises=True).error
-    assert told in error
-    assert "intact" not in error
+    outcome = kernel.run(save, raises=True)
+    assert told in outcome.error
+    assert "intact" not in outcome.error
+    assert save in outcome.traceback
 
 
 def test_a_save_that_fits_in_the_margin_and_keeps_nothing_is_not_followed_by_a_stop(kernel):
@@ -565,6 +566,8 @@ def test_small_cells_are_warned_at_each_halving_and_stopped_in_the_margin(kernel
     assert "MemoryGuardError" in outcome.traceback
     assert "Out of RAM" in outcome.text
     assert kernel.run("count = len(rows)").text == ""
-    assert "ran to its end" in kernel.run("rows.append(np.ones(3 * 2**17))", raises=True).error
+    # The first of these may fit into memory that the explanation has freed.
+    later = (kernel.run("rows.append(np.ones(3 * 2**17))", raises=None).error for _ in range(6))
+    assert any("ran to its end" in error for error in later)
     kernel.cells("%memreport", "del rows[0]", "%memclean rows --no-undo")
     assert kernel.run("rows = [np.ones(3 * 2**17)]").text == ""
