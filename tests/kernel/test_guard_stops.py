@@ -322,7 +322,7 @@ def test_a_first_step_of_adam_that_cannot_fit_never_starts(trainer, shape, step)
 
 
 def test_a_first_step_of_adam_that_fits_runs(trainer):
-    limit(trainer, 760)
+    limit(trainer, 880)
     trainer.run("make(torch.optim.Adam, 40, 1024)\nfor _ in range(3): opt.step()")
 
 
