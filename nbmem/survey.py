@@ -79,7 +79,7 @@ class Survey:
         if row is None:
             return f"Make room with `del`, or {more}."
         return (
-            f"The largest holder is `{row.name}`, with about {size(row.reachable)}. "
+            f"The largest holder is `{row.name}`, with about {size(row.reachable)} or more. "
             f"`%memclean {row.name} --no-undo` removes it. If there is room, {more}."
         )
 

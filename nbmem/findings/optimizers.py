@@ -35,7 +35,7 @@ def stale_optimizers(evidence: Evidence) -> Iterator[Diagnosis]:
             had_a_model = departure is not None or _had_a_model(evidence, lost)
             if had_a_model or _may_have_had_a_model(evidence, node):
                 handled |= trained
-                remedy = remedies.retire(evidence, {node}, trained)
+                remedy = remedies.retire(evidence, {node}, trained, is_safe=had_a_model)
                 if had_a_model:
                     yield _orphan(evidence, node, remedy, departure)
                 else:

@@ -91,10 +91,13 @@ def let_go(evidence: Evidence, nodes: set[int], in_place: bool = False) -> Remed
     return remedy
 
 
-def retire(evidence: Evidence, nodes: set[int], weights: set[int], in_place: bool = False) -> Remedy:
+def retire(
+    evidence: Evidence, nodes: set[int], weights: set[int], in_place: bool = False, is_safe: bool = False
+) -> Remedy:
     """Let go of `nodes`, and of the optimizers, schedulers and graphs that would keep `weights` alive.
 
     The graphs all stay if a backward through one of them could reach something else of the user's.
+    With `is_safe` they stay if any backward can still run, because undo could not bring that back.
     """
     heap = evidence.heap
     optimizers = {
@@ -112,6 +115,8 @@ def retire(evidence: Evidence, nodes: set[int], weights: set[int], in_place: boo
         n: change for n in sorted(results) if (change := changes.free_graph(evidence, n, n in graphs.spent))
     }
     remedy.observer = graphs.observer(evidence.doomed(cut_of([*remedy.changes, *made.values()]))) or ""
+    if is_safe and graphs.spent != results:
+        remedy.observer = remedy.observer or "those weights"
     if remedy.observer:
         remedy.awaiting = sorted(results)
     else:

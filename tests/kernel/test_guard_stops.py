@@ -571,3 +571,42 @@ def test_small_cells_are_warned_at_each_halving_and_stopped_in_the_margin(kernel
     assert any("ran to its end" in error for error in later)
     kernel.cells("%memreport", "del rows[0]", "%memclean rows --no-undo")
     assert kernel.run("rows = [np.ones(3 * 2**17)]").text == ""
+
+
+# The way out
+
+TINY = f"{TORCH}\nm, x = nn.Linear(4, 4), torch.ones(2, 4)"
+
+
+@pytest.mark.parametrize("room", [300, 100])
+def test_after_a_stop_the_largest_holder_is_named_and_can_be_removed(kernel, room):
+    kernel.cells(TINY, "losses = []")
+    size = limit(kernel, room)
+    outcome = kernel.run("for i in range(10**6): losses.append(m(x).mean())", raises=True)
+    assert "%memclean losses --no-undo" in outcome.text
+    assert "largest holder is `losses`" in kernel.run("%memreport").text
+    assert "--no-undo" in kernel.run("%memclean losses", raises=True).error
+    kernel.run("%memclean losses --no-undo")
+    assert size - anonymous(kernel.process.pid) > 0.6 * room * MIB
+
+
+@pytest.mark.parametrize(
+    "growing",
+    ["kept = []\n    while True: kept.append(m(x).mean())", "total = 0\n    while True: total += m(x).mean()"],
+    ids=["a list", "one graph"],
+)
+def test_after_a_stop_in_a_function_its_traceback_can_be_removed(kernel, growing):
+    kernel.cells(TINY, f"def train():\n    {growing}")
+    size = limit(kernel, 300)
+    kernel.run("train()", raises=True)
+    kernel.run("%memclean --no-undo")
+    assert size - anonymous(kernel.process.pid) > 180 * MIB
+
+
+def test_a_save_for_undo_that_would_pass_the_limit_is_refused(kernel):
+    size = limit(kernel, 300)
+    kernel.run("while True: rows.append({'id': len(rows), 'words': [str(len(rows))]})", raises=True)
+    count = kernel.value("len(rows)")
+    assert "--no-undo" in kernel.run("%memclean rows", raises=True).error
+    kernel.cells(f"assert len(rows) == {count}", "%memclean rows --no-undo")
+    assert size - anonymous(kernel.process.pid) > 180 * MIB

@@ -37,9 +37,13 @@ def has(notebook, name):
             "seen = []; model.bias.register_hook(seen.append); loss = model(torch.ones(600)).sum()",
             "loss.backward() or len(seen)",
         ),
+        (
+            "loss = model(torch.ones(600)).sum()",
+            "loss.backward() or loss.grad_fn.next_functions[0][0].name()",
+        ),
         ("out = model(torch.ones(600)); out.retain_grad()", "out.sum().backward() or out.grad.sum().item()"),
     ],
-    ids=["input", "input in a dict", "another model", "intermediate", "hook", "retained"],
+    ids=["input", "input in a dict", "another model", "intermediate", "hook", "only the old weights", "retained"],
 )
 def test_a_backward_gives_what_it_would_have(notebook, forward, later, optimizer, cleanup):
     notebook.cells(optimizer, forward, "del model")
@@ -67,8 +71,8 @@ def test_a_loss_that_has_had_its_backward_does_not_stop_the_one_click(notebook):
 
 @pytest.mark.parametrize("result", ["model(torch.ones(600))", "model(torch.ones(2, 600))[0]"])
 def test_a_backward_into_a_freed_graph_is_never_silent(notebook, result):
-    notebook.cells(SGD, WATCH, f"out = {result}", "del model")
-    assert "will not bring back the autograd graphs" in notebook.run("%memclean").text
+    notebook.cells(SGD, WATCH, f"out = {result}", "new = nn.Linear(600, 600)", *["new.eval();"] * 6)
+    assert "will not bring back the autograd graphs" in notebook.run("%memclean --stale").text
     notebook.run("assert watch() is None; y = torch.ones(600, requires_grad=True)")
     assert "nbmem cleanup freed" in notebook.run("(out * y).sum().backward()").text
     notebook.cells("assert torch.equal(y.grad, out)", "%memundo")
