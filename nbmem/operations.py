@@ -15,7 +15,7 @@ from nbmem.findings.evidence import Evidence, told
 from nbmem.guard import trend
 from nbmem.heap.frames import holding_nothing
 from nbmem.heap.paths import GARBAGE
-from nbmem.meters.pressure import CHOSEN, nearest_that_kills
+from nbmem.meters.pressure import nearest_that_kills
 from nbmem.readings import ByName, Cell
 from nbmem.records import Cleanup, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
 from nbmem.session import Session
@@ -67,7 +67,7 @@ class Operations:
         to_remove: Collection[str] | None,
     ) -> Survey:
         # Saving for undo takes as much again as the walk does.
-        share = self._room() // (2 if to_remove is None else 4)
+        share = self._session.ram_left() // (2 if to_remove is None else 4)
         nbytes = min(self._session.settings.walk_memory, max(share, _LEAST_WALK_MEMORY))
         budget = scan.Budget(self._session.settings.walk_seconds, nbytes, with_crowds, to_remove)
         snapshot = scan.scan(self._session.scope(), self._session.history, budget, subject, own_references)
@@ -75,13 +75,6 @@ class Operations:
             Evidence(snapshot, self._session.history, self._session.settings.threshold, self._session.room),
             self._session.workers,
         )
-
-    def _room(self) -> int:
-        """The RAM that is left. A `%memguard` limit that usage is far beyond cannot be the real one."""
-        lines = (
-            line for line in self._session.lines() if line.name != CHOSEN or -line.room < line.limit // 4
-        )
-        return nearest_that_kills(lines).room
 
     def report(self) -> Report:
         return self.look(Survey.report, with_crowds=True)
@@ -274,7 +267,9 @@ class Operations:
     def _carry_out(self, plan: Plan, survey: Survey) -> tuple[int | None, list[str]]:
         session, namespace = self._session, survey.evidence.snapshot.scope.namespace
         saved = (
-            session.store.save(plan, survey.evidence, session.settings, self._room) if plan.restores else None
+            session.store.save(plan, survey.evidence, session.settings, session.ram_left)
+            if plan.restores
+            else None
         )
         names = set(namespace)
         with apply.uninterrupted():

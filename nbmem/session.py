@@ -11,7 +11,7 @@ from nbmem.adapters.scope import Scope
 from nbmem.heap import inert
 from nbmem.history import History
 from nbmem.meters import cuda, host
-from nbmem.meters.pressure import Line, Pressure
+from nbmem.meters.pressure import CHOSEN, Line, Pressure, nearest_that_kills
 from nbmem.meters.workers import Workers
 from nbmem.settings import Nbmem
 from nbmem.wording import parse_limit
@@ -74,6 +74,11 @@ class Session:
         )
         own = host.anonymous() + self.workers.estimate(patience=0) if own is None else own
         return self.pressure.lines(own, chosen)
+
+    def ram_left(self) -> int:
+        """What nbmem's own work must fit in. A `%memguard` limit that usage is far beyond cannot be real."""
+        lines = (line for line in self.lines() if line.name != CHOSEN or -line.room < line.limit // 4)
+        return nearest_that_kills(lines).room
 
     def room(self, device: str) -> int | None:
         if device == "cpu":

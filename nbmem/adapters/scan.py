@@ -26,7 +26,7 @@ from nbmem.wording import KIB, MIB
 
 _WORTH_EXPLAINING = 256 * KIB  # each step of the backward walk is a pass over the whole heap
 _WORTH_A_SEARCH = 4 * MIB
-_BYTES_PER_REFERENCE = 300  # what a whole look takes at its peak: 220 to 540, by the kind of heap
+BYTES_PER_REFERENCE = 300  # what a whole look takes at its peak: 220 to 540, by the kind of heap
 _WALKING_SHARE = 0.4  # of a look's time; the rest goes on what the walk has found
 
 
@@ -72,7 +72,7 @@ def scan(
 ) -> Snapshot:
     """`subject` hands over one more object to explain, which nbmem's callers hold `own_references` times."""
     leaves = None if budget.to_remove is None else native.matters_to_cleanup
-    walk = scope.new_walk(budget.nbytes / _BYTES_PER_REFERENCE, leaves)
+    walk = scope.new_walk(budget.nbytes / BYTES_PER_REFERENCE, leaves)
     walk.gather = crowds.gather if budget.with_crowds else None
     for entry in scope.entries() if budget.to_remove else ():
         if entry.path in (budget.to_remove or ()):
@@ -128,14 +128,13 @@ def _add_strays(walk: Walk) -> set[tuple[int, ...]]:
     if not walk.skipped:  # or else there is no room left for a list of every tensor
         bases += torch.Tensor, torch.UntypedStorage
     found = census.instances(inert.subclasses(*bases))
-    for obj in compress(found, map(operator.not_, map(walk.in_crowds.__contains__, map(id, found)))):
-        if inert.is_a(obj, pools):
-            with contextlib.suppress(RuntimeError):  # a graph that has captured nothing has no pool
-                live_pools.add(
-                    tuple(pools[0].pool(obj) if inert.is_a(obj, pools[0]) else pools[1].id.__get__(obj))
-                )
-        else:
-            walk.add(obj)
+    found = list(compress(found, map(operator.not_, map(walk.in_crowds.__contains__, map(id, found)))))
+    for obj in (each for each in found if inert.is_a(each, pools)):
+        with contextlib.suppress(RuntimeError):  # a graph that has captured nothing has no pool
+            live_pools.add(
+                tuple(pools[0].pool(obj) if inert.is_a(obj, pools[0]) else pools[1].id.__get__(obj))
+            )
+    walk.add_all(each for each in found if not inert.is_a(each, pools))
     walk.drain()
     if sum(extent.nbytes for extent in islice(walk.extents.values(), known, None)) >= _WORTH_EXPLAINING:
         for obj in census.instances(inert.subclasses(torch.nn.Module, torch.optim.Optimizer)):

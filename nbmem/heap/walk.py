@@ -82,6 +82,13 @@ class Walk(Unwalked):
             self.readers[node] = kind
         return node
 
+    def add_all(self, objects: Iterable[object]) -> None:
+        """Add a few more than the budget covers, so that `drain` notes that some were skipped."""
+        for obj in objects:
+            if len(self.objects) - len(self.kids) > max(0, self.budget) / _LEAST_PER_ITEM + _LONG:
+                break
+            self.add(obj)
+
     def add_root(self, owner: Owner, path: str, obj: object, slot: Slot | None = None) -> None:
         node = self.add(obj)
         if node is not None:

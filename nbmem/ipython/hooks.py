@@ -59,7 +59,7 @@ class CellHooks:
         self.summarise_every_cell = False
         self.watchers: list[Watcher] = []
         self.is_running = False  # whether a cell is, `await` included
-        self._shell, self._session, self._diary = shell, session, Diary(session.history)
+        self._shell, self._session, self._diary = shell, session, Diary(session.history, session.ram_left)
         self._run: _Run | None = None
         self._info: Any = None  # IPython's description of the outermost running cell
         self._last_cell: int | None = None

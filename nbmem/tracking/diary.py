@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from nbmem import lazy
@@ -42,8 +42,8 @@ _NO_BUFFERS = (*inert.ATOMS, types.ModuleType, types.BuiltinFunctionType)
 
 
 class Diary:
-    def __init__(self, history: History) -> None:
-        self.history = history
+    def __init__(self, history: History, ram_left: Callable[[], int]) -> None:
+        self.history, self._ram_left = history, ram_left
         self.holdings = Holdings(history.births)
         self.unweighed: set[str] = set()  # names whose gain in the last walk may be too low or too high
         self._surplus = SurplusMeter(0)
@@ -80,11 +80,17 @@ class Diary:
         ):
             return Counter()
 
-        budget = min(max(_BUDGET, _BUDGET_PER_SECOND * seconds), _MOST_BUDGET)
+        budget = self._affordable(min(_BUDGET_PER_SECOND * seconds, _MOST_BUDGET))
         with (
             scan.holding_still()
         ):  # the walk is gone before this ends, so the collector never goes through it
             return self._walk(scope, mentions, cell, changed, gone, growth, budget)
+
+    def _affordable(self, budget: float) -> float:
+        """A walk that is longer than usual may take a quarter of the RAM that is left."""
+        if budget <= _BUDGET:
+            return _BUDGET
+        return max(_BUDGET, min(budget, self._ram_left() / 4 / scan.BYTES_PER_REFERENCE))
 
     def _walk(
         self,
@@ -103,7 +109,7 @@ class Diary:
         are_unchanged = functools.partial(self._are_unchanged, growth + sum(each.nbytes for each in freed))
         touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
         if budget < _BUDGET_FOR_A_MODEL and any(map(touched.has_model_in, touched.unfinished & changed)):
-            budget = _BUDGET_FOR_A_MODEL
+            budget = self._affordable(_BUDGET_FOR_A_MODEL)
             touched = short_walk.Touched(scope, names, mentions, changed, budget, large, are_unchanged)
         self._forget_replaced_arrays(touched, cell)
         new = self._date_touched(touched, gone, cell)

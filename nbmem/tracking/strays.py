@@ -40,8 +40,7 @@ def add_new(walk: Walk, unexplained: int, known: Mapping[int, object], has_promo
     """Walk on from strays until they explain that many bytes. `known` has the ids of older buffers."""
     for search in (census.young_instances, census.instances)[: 1 + has_promoted]:
         before = set(walk.extents)
-        for tensor in search(_tensor_classes()):
-            walk.add(tensor)
+        walk.add_all(search(_tensor_classes()))
         walk.drain()
         found = (node for node in walk.extents.keys() - before if id(walk.objects[node]) not in known)
         unexplained -= sum(walk.extents[node].nbytes for node in found)

@@ -592,7 +592,10 @@ def test_after_a_stop_the_largest_holder_is_named_and_can_be_removed(kernel, roo
 
 @pytest.mark.parametrize(
     "growing",
-    ["kept = []\n    while True: kept.append(m(x).mean())", "total = 0\n    while True: total += m(x).mean()"],
+    [
+        "kept = []\n    while True: kept.append(m(x).mean())",
+        "total = 0\n    while True: total += m(x).mean()",
+    ],
     ids=["a list", "one graph"],
 )
 def test_after_a_stop_in_a_function_its_traceback_can_be_removed(kernel, growing):

@@ -43,7 +43,15 @@ def has(notebook, name):
         ),
         ("out = model(torch.ones(600)); out.retain_grad()", "out.sum().backward() or out.grad.sum().item()"),
     ],
-    ids=["input", "input in a dict", "another model", "intermediate", "hook", "only the old weights", "retained"],
+    ids=[
+        "input",
+        "input in a dict",
+        "another model",
+        "intermediate",
+        "hook",
+        "only the old weights",
+        "retained",
+    ],
 )
 def test_a_backward_gives_what_it_would_have(notebook, forward, later, optimizer, cleanup):
     notebook.cells(optimizer, forward, "del model")
