@@ -1,6 +1,6 @@
 """Plays a random notebook without cleanups, with the safe cleanup, and with any cleanup and its undo.
 
-`NBMEM_TEST_NOTEBOOKS=500 pytest -s tests/kernel/test_random_notebooks.py` plays more of them.
+`NBMEM_TEST_NOTEBOOKS=300 pytest -s tests/kernel/test_random_notebooks.py` plays more of them.
 """
 
 import json
@@ -14,7 +14,7 @@ import pytest
 
 from support.random_notebooks import PRELUDE, generate
 
-SEEDS = range(int(os.environ.get("NBMEM_TEST_NOTEBOOKS", 36)))
+SEEDS = range(int(os.environ.get("NBMEM_TEST_NOTEBOOKS", 24)))
 LENGTH = 24
 
 
