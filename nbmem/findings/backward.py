@@ -17,13 +17,16 @@ class Graphs:
         others = set(range(len(heap.objects))) - evidence.graph_nodes if results else set()
         self._nodes = reach((n for n in self._grad_fns.values() if n is not None), heap.kids, avoid=others)
         readers = ((node, heap.readers[node]) for node in self._nodes)
-        freed = (
+        freed = {
             n for n, each in readers if type(each) is tensors.NodeReader and each.is_spent(heap.objects[n])
-        )
+        }
         spent = reach(freed, heap.parents, avoid=others)
         self.spent = {node for node in results if self._grad_fns[node] in spent}  # their backward raises
         tops = (self._grad_fns[node] for node in results - self.spent)
         self._pending = reach((top for top in tops if top is not None), heap.kids, avoid=others)
+        # Saved tensors on top of a spent graph are new, and `autograd.grad` can still go that far.
+        saving = (n for n in self._nodes - freed if not evidence.tensors.isdisjoint(heap.kids[n]))
+        self._usable = reach(spent.intersection(saving), heap.kids, avoid=others | freed)
 
     def observer(self, dying: set[int]) -> str | None:
         """Something of the user's that a backward can reach, if all but `dying` lives on."""
@@ -38,7 +41,7 @@ class Graphs:
                     return f"`{evidence.paths.to(leaf)}`"
                 if is_pending and tensors.has_hooks(objects[leaf]):
                     return "a parameter's hook"
-        inner = {kid for node in self._pending for kid in heap.kids[node]}
+        inner = {kid for node in self._pending | self._usable for kid in heap.kids[node]}
         for node, grad_fn in sorted(self._grad_fns.items()):
             if grad_fn in inner or (grad_fn in self._pending and tensors.has_hooks(objects[node])):
                 return f"`{evidence.paths.to(node)}`"

@@ -34,6 +34,10 @@ def has(notebook, name):
             "torch.autograd.grad(loss, hidden)[0].sum().item()",
         ),
         (
+            "out = model(torch.ones(600)); out.sum().backward(); loss = out.pow(2).sum()",
+            "torch.autograd.grad(loss, out)[0].sum().item()",
+        ),
+        (
             "seen = []; model.bias.register_hook(seen.append); loss = model(torch.ones(600)).sum()",
             "loss.backward() or len(seen)",
         ),
@@ -48,6 +52,7 @@ def has(notebook, name):
         "input in a dict",
         "another model",
         "intermediate",
+        "intermediate of a spent graph",
         "hook",
         "only the old weights",
         "retained",

@@ -50,7 +50,7 @@ CELLS = {
     "{loss}.backward()": 2,
     "{loss}.backward(retain_graph=True)": 1,
     "({loss} + {x}.sum()).backward()": 2,
-    "print(torch.autograd.grad({loss}, {out}, retain_graph=True, allow_unused=True)[0] is None)": 1,
+    "print(torch.autograd.grad({loss}, {out}, retain_graph=True)[0].sum().item())": 1,
     "{out}.retain_grad()": 1,
     "with torch.no_grad(): {+out} = {model}({x})": 1,
     # Views, arrays and tables
