@@ -35,6 +35,7 @@ class Steps:
         self._uncompiled: Any = None
         # By the id of an optimizer, the ids of its parameters that had no state before its latest step.
         self._stateless: dict[int, set[int]] = {}
+        self._needs: dict[tuple[int, int], int] = {}  # by the id of an optimizer and the length of its state
 
     def install(self) -> None:
         table = inert.loaded("torch.optim.optimizer", "_global_optimizer_pre_hooks")
@@ -59,16 +60,21 @@ class Steps:
 
     def begin(self, optimizer: Any) -> int:
         """Note that a step starts. Returns at least how much RAM it needs, or 0 if that is unknown."""
+        key = id(optimizer), len(inert.attribute(optimizer, "state") or ())
+        if key[1] and key in self._needs:
+            return self._needs[key]  # Going through the parameters at every step would slow training down.
         known = {id(parameter) for parameter, entry in models.table(optimizer, "state") if entry}
         stateless = {id(each) for group in models.parameter_groups(optimizer) for each in group} - known
         self._stateless.pop(id(optimizer), None)
         if stateless:
             self._stateless[id(optimizer)] = stateless
         with tensors.quietly():
-            return _need(optimizer, stateless)
+            self._needs[key] = _need(optimizer, stateless)
+        return self._needs[key]
 
     def forget(self) -> None:
         self._stateless.clear()
+        self._needs.clear()
 
     def repair(self, frame: FrameType) -> None:
         """Call it before raising an error in `frame`."""
