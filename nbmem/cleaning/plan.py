@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nbmem import holders, wording
@@ -26,6 +26,7 @@ from nbmem.survey import Survey
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1
+_TOO_MANY = "there are too many objects to save in the time and memory that a walk may take"
 Target = str | Finding | Holder
 
 
@@ -56,7 +57,7 @@ def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool
     evidence = survey.evidence
     plan = Plan(jobs=running.jobs(evidence))
     if evidence.snapshot.is_partial and (stale or not targets):
-        _add_what_a_partial_walk_allows(plan, survey)
+        _add_what_a_partial_walk_allows(plan, survey, undo)
     for diagnosis in survey.diagnoses if stale or not targets else ():
         if diagnosis.action and (diagnosis.safe or (stale and diagnosis.stale and diagnosis.changes)):
             plan.add(diagnosis)
@@ -92,16 +93,26 @@ def _add_undo_leftovers(plan: Plan, evidence: Evidence) -> None:
         plan.changes += (changes.drop_root(root) for root in movable if root.node in large)
 
 
-def _add_what_a_partial_walk_allows(plan: Plan, survey: Survey) -> None:
+def _add_what_a_partial_walk_allows(plan: Plan, survey: Survey, undo: bool) -> None:
     """No finding is sure then, but the last traceback is never wanted for long."""
     evidence, heap = survey.evidence, survey.heap
     roots = [root for root in heap.roots if root.owner.kind is Kind.TRACEBACK]
-    below = heap.below(*(root.node for root in roots))
-    dying = heap.doomed(Cut(frozenset(roots))) if roots else set()
-    if evidence.matters(dying & below) or not dying.isdisjoint(evidence.snapshot.skipped):
+    is_unfinished = _has_unfinished_traceback(evidence, roots)
+    dying = (
+        heap.doomed(Cut(frozenset(roots))) & heap.below(*(root.node for root in roots)) if roots else set()
+    )
+    if is_unfinished and undo:
+        plan.notes.append("The last traceback cannot be saved now. `%memclean --no-undo` forgets it.")
+    elif is_unfinished or evidence.matters(dying):
         plan.changes += map(changes.drop_root, roots)
         plan.steps.append("Forget the last traceback")
     plan.notes.append(f"The walk was partial, so leaks were not looked for. {survey.way_out()}")
+
+
+def _has_unfinished_traceback(evidence: Evidence, roots: Iterable[Root]) -> bool:
+    """Until all of a traceback has been walked, it is unknown which of its variables would die with it."""
+    below = evidence.heap.below(*(root.node for root in roots if root.owner.kind is Kind.TRACEBACK))
+    return not below.isdisjoint(evidence.snapshot.skipped)
 
 
 def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
@@ -200,6 +211,8 @@ def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
     plan.doomed = heap.doomed(_cut(plan))
     plan.restores = [restore for change in plan.changes for restore in change.restores]
     if undo:
+        if _has_unfinished_traceback(evidence, _cut(plan).roots):
+            plan.refusal = plan.refusal or CannotSave(_TOO_MANY)
         rescued, left_out = rescues(evidence, plan.changes, plan.doomed, _saved_nodes(plan, evidence))
         plan.restores += rescued
         losses = [*evidence.losses(plan.changes, plan.doomed), *(f"`{name}`" for name in left_out)]
@@ -225,7 +238,7 @@ def _keep_what_cannot_be_saved(plan: Plan, evidence: Evidence) -> None:
     """Classes stay in memory for undo, with all that they hold. See `selection` for what else does."""
     heap = evidence.heap
     if not evidence.snapshot.skipped.isdisjoint(plan.saved & plan.doomed):
-        raise CannotSave("there are too many objects to save in the time and memory that a walk may take")
+        raise CannotSave(_TOO_MANY)
     classes = frozenset(node for node in plan.saved & plan.doomed if inert.is_a(heap.objects[node], type))
     if classes:
         plan.doomed = heap.doomed(Cut.join(_cut(plan), Cut(kept=classes)))

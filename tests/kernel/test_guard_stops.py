@@ -602,14 +602,15 @@ def test_after_a_stop_in_a_function_its_traceback_can_be_removed(kernel, growing
     kernel.cells(TINY, f"def train():\n    {growing}")
     size = limit(kernel, 300)
     kernel.run("train()", raises=True)
-    kernel.run("%memclean --no-undo")
+    assert "`%memclean --no-undo` forgets it" in kernel.run("%memclean").text
+    kernel.cells("assert sys.last_traceback", "%memclean --no-undo")
     assert size - anonymous(kernel.process.pid) > 180 * MIB
 
 
 def test_a_save_for_undo_that_would_pass_the_limit_is_refused(kernel):
-    size = limit(kernel, 300)
+    limit(kernel, 300)
     kernel.run("while True: rows.append({'id': len(rows), 'words': [str(len(rows))]})", raises=True)
-    count = kernel.value("len(rows)")
+    count, blocks = kernel.value("len(rows), sys.getallocatedblocks()")
     assert "--no-undo" in kernel.run("%memclean rows", raises=True).error
     kernel.cells(f"assert len(rows) == {count}", "%memclean rows --no-undo")
-    assert size - anonymous(kernel.process.pid) > 180 * MIB
+    assert blocks - kernel.value("sys.getallocatedblocks()") > 4 * count
