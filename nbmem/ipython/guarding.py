@@ -218,8 +218,9 @@ class Guard(Watcher):
 
     def _act(self, watch: Watch, step: str, line: Line, frame: FrameType) -> None:
         __tracebackhide__ = True
+        stopper = self._stopper(watch)  # Importing it only at the stop would give threads time to run on.
         if step == "stop":
-            self._stopper(watch).on_signal(line, frame, lambda: self._find_growth(watch, line, frame))
+            stopper.on_signal(line, frame, lambda: self._find_growth(watch, line, frame))
             return
         if step == "weigh":
             try:

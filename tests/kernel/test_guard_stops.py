@@ -492,7 +492,7 @@ JOBS = """
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from multiprocessing.pool import ThreadPool
 def job(_=None):
-    time.sleep(0.01)
+    time.sleep(0.06)  # The margin then lasts for a second. Threads run on until the stop has been handled.
     return chunk()
 """
 
