@@ -35,7 +35,8 @@ class Steps:
         self._uncompiled: Any = None
         # By the id of an optimizer, the ids of its parameters that had no state before its latest step.
         self._stateless: dict[int, set[int]] = {}
-        self._needs: dict[tuple[int, int], int] = {}  # by the id of an optimizer and the length of its state
+        # By the id of an optimizer, the length of its state before its latest step, and that step's need.
+        self._latest: dict[int, tuple[int, int]] = {}
 
     def install(self) -> None:
         table = inert.loaded("torch.optim.optimizer", "_global_optimizer_pre_hooks")
@@ -60,21 +61,23 @@ class Steps:
 
     def begin(self, optimizer: Any) -> int:
         """Note that a step starts. Returns at least how much RAM it needs, or 0 if that is unknown."""
-        key = id(optimizer), len(inert.attribute(optimizer, "state") or ())
-        if key[1] and key in self._needs:
-            return self._needs[key]  # Going through the parameters at every step would slow training down.
+        length = len(inert.attribute(optimizer, "state") or ())
+        earlier_length, need = self._latest.get(id(optimizer), (0, 0))
+        if length and length == earlier_length:
+            return need  # Going through the parameters at every step would slow training down.
         known = {id(parameter) for parameter, entry in models.table(optimizer, "state") if entry}
         stateless = {id(each) for group in models.parameter_groups(optimizer) for each in group} - known
         self._stateless.pop(id(optimizer), None)
         if stateless:
             self._stateless[id(optimizer)] = stateless
         with tensors.quietly():
-            self._needs[key] = _need(optimizer, stateless)
-        return self._needs[key]
+            need = _need(optimizer, stateless)
+        self._latest[id(optimizer)] = length, need
+        return need
 
     def forget(self) -> None:
         self._stateless.clear()
-        self._needs.clear()
+        self._latest.clear()
 
     def repair(self, frame: FrameType) -> None:
         """Call it before raising an error in `frame`."""

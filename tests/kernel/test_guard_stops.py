@@ -345,6 +345,14 @@ def test_a_first_step_that_is_cut_leaves_no_half_made_state(trainer):
     trainer.run("opt.defaults['state'] = 0; opt.step()")
 
 
+def test_a_later_step_that_is_cut_keeps_the_state_of_an_optimizer_that_started_over(trainer):
+    trainer.run("make(Slow, 300, 4)")
+    limit(trainer)
+    code = "opt.step(); opt.step(); opt.state.clear(); opt.step(); opt.defaults['keeps'] = 2; opt.step()"
+    assert "An optimizer's step had to be cut short" in trainer.run(code, raises=True).error
+    assert trainer.value("len(opt.state)") == 300
+
+
 def test_the_hook_in_torch_can_be_compiled_keeps_nothing_alive_and_goes_on_unloading(kernel):
     assert not kernel.value("'torch' in sys.modules")
     hooks = "len(sys.modules['torch.optim.optimizer']._global_optimizer_pre_hooks)"
