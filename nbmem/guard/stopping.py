@@ -58,18 +58,28 @@ class Stopper:
         self._damage: list[str] = []
         self._cancelled = self._cancelled_and_told = 0
 
+    @property
+    def untold_cancellations(self) -> int:
+        return self._cancelled - self._cancelled_and_told
+
     def close(self) -> list[str]:
         """Returns what no error has told the user."""
         self._tracer.stop()
-        untold = self._cancelled - self._cancelled_and_told
-        return [messages.cancelled_jobs(untold)] if untold else []
+        return [messages.cancelled_jobs(self.untold_cancellations)] if self.untold_cancellations else []
+
+    def cancel_jobs_if_due(self) -> bool:
+        """Returns whether a stop is due. The rest of that stop can follow later."""
+        malloc.trim()
+        if is_due := self._watch.trend.must_stop(self._read()[1]):
+            self._cancel_jobs()
+        return is_due
 
     def on_signal(self, line: Line, frame: FrameType, explain: Callable[[], messages.Growth]) -> None:
         __tracebackhide__ = True
         if is_tracing(frame):
             return
         if not self.is_due:
-            if self._has_passed(line, frame):
+            if not self.untold_cancellations and self._has_passed(line, frame):
                 return
             self._make_due(line, explain)
         self._try(frame)

@@ -75,6 +75,7 @@ class Guard(Watcher):
         self._to_say: list[str] = []
         self._speaker: threading.Thread | None = None
         self._pauses, self._is_acting = 0, False
+        self._is_preparing_warning = False
         self._previous_handler: Any = None
         notebook = os.environ.get("JPY_SESSION_NAME", "")
         kernel = os.path.basename(getattr(getattr(shell.parent, "parent", None), "connection_file", ""))
@@ -138,7 +139,9 @@ class Guard(Watcher):
             ):  # no answer yet: all that can be done during `backward()`
                 malloc.trim()
             self._wanted = (*wanted, trend)
-        if self._wanted and not self._is_acting:  # again and again, since one can slip in just before a wait
+        is_overdue = self._is_preparing_warning and wanted and wanted[0] == "stop"
+        # The signal is sent again and again, since one can slip in just before a wait.
+        if is_overdue or (self._wanted and not self._is_acting):
             self._signal_main_thread()
         if self._recorder.is_behind(lines[0]):
             self._record(lines[0], is_running=True)
@@ -205,6 +208,10 @@ class Guard(Watcher):
         watch, wanted = self._watch, self._wanted
         if wanted is None and callable(self._previous_handler):
             self._previous_handler(number, frame)
+        if self._is_preparing_warning and self._stops:
+            # A warning can take seconds to prepare, and meanwhile the jobs of a pool go on allocating.
+            self._is_preparing_warning = False  # A further signal must not interrupt the next line.
+            self._is_preparing_warning = not self._stops.cancel_jobs_if_due()
         if wanted is None or self._is_acting:
             return
         self._is_acting = True
@@ -218,10 +225,19 @@ class Guard(Watcher):
 
     def _act(self, watch: Watch, step: str, line: Line, frame: FrameType) -> None:
         __tracebackhide__ = True
-        stopper = self._stopper(watch)  # Importing it only at the stop would give threads time to run on.
-        if step == "stop":
-            stopper.on_signal(line, frame, lambda: self._find_growth(watch, line, frame))
-            return
+        stopper = self._stopper(watch)
+        if step != "stop":
+            self._is_preparing_warning = True
+            try:
+                self._prepare_warning(watch, step, line, frame)
+            finally:
+                self._is_preparing_warning = False
+            if not stopper.untold_cancellations:
+                return
+            line = self._read_now()[1]
+        stopper.on_signal(line, frame, lambda: self._find_growth(watch, line, frame))
+
+    def _prepare_warning(self, watch: Watch, step: str, line: Line, frame: FrameType) -> None:
         if step == "weigh":
             try:
                 with self._paused(), holding_nothing():

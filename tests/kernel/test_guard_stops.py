@@ -500,7 +500,7 @@ JOBS = """
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from multiprocessing.pool import ThreadPool
 def job(_=None):
-    time.sleep(0.06)  # The margin then lasts for a second. Threads run on until the stop has been handled.
+    time.sleep(0.02)
     return chunk()
 """
 
@@ -540,6 +540,22 @@ def test_queued_jobs_do_not_run_on_after_a_stop(kernel, code, afterwards):
     kernel.run(afterwards)
     if "futures" in code:
         assert kernel.value("sum(each.cancelled() for each in futures)") == cancelled
+
+
+def test_queued_jobs_do_not_run_on_while_the_warning_is_prepared(kernel):
+    """Measuring so many variables for the warning takes longer than the jobs take to reach the limit."""
+    kernel.run(JOBS)
+    kernel.run("""
+        def tree(depth): return [tree(depth - 1) for _ in range(4)] if depth else np.ones(1)
+        globals().update({f'v{n}': tree(4) for n in range(900)})
+        rows = [np.ones(420 * 2**17)]
+        def large_job(): time.sleep(0.05); return np.ones(4 * 2**17)
+    """)
+    limit(kernel, 160)
+    code = "with ThreadPoolExecutor(2) as ex: futures = [ex.submit(large_job) for _ in range(200)]"
+    error = kernel.run(code, raises=True).error
+    assert error.startswith("MemoryGuardError")
+    assert f"cancelled {kernel.value('sum(each.cancelled() for each in futures)')} queued jobs" in error
 
 
 def test_queued_saves_are_not_cancelled(kernel):
