@@ -46,6 +46,12 @@ def on_stack(frame: FrameType, is_users: Callable[[FrameType], bool]) -> Work | 
     return found
 
 
+class _OpenFile(NamedTuple):
+    descriptor: int
+    inode: int
+    name: str  # A deleted file's descriptor and inode often go to the very next file.
+
+
 class Files:
     """The files that a cell is writing. They show a save that no function on the stack does.
 
@@ -54,38 +60,39 @@ class Files:
 
     def __init__(self) -> None:
         self._started = time.time()
-        self._ignored = {(number, status.st_ino) for number, status in _open_files()}
+        self._log_sizes = {file: status.st_size for file, status in _open_files()}
 
     def ignore_logs(self) -> None:
         """Take the text files that are open now for logs. Call it well before a stop. It lists the heap."""
         texts = set()
-        for file in census.instances({id(io.TextIOWrapper): io.TextIOWrapper}):
+        for text in census.instances({id(io.TextIOWrapper): io.TextIOWrapper}):
             with contextlib.suppress(ValueError, OSError):  # It is closed or detached.
-                is_buffered = inert.is_exactly(file.buffer, (io.BufferedWriter, io.BufferedRandom))
-                if is_buffered and type(file.buffer.raw) is io.FileIO:
-                    texts.add(file.fileno())
-        self._ignored |= {(number, status.st_ino) for number, status in _open_files() if number in texts}
+                is_buffered = inert.is_exactly(text.buffer, (io.BufferedWriter, io.BufferedRandom))
+                if is_buffered and type(text.buffer.raw) is io.FileIO:
+                    texts.add(text.fileno())
+        self._log_sizes |= {
+            file: status.st_size for file, status in _open_files() if file.descriptor in texts
+        }
 
     def being_written(self) -> list[str]:
         found = []
-        for number, status in _open_files():
-            is_modified = status.st_mtime > self._started - _CLOCK_SLACK
-            if is_modified and (number, status.st_ino) not in self._ignored:
+        for file, status in _open_files():
+            # A log only grows. A file that has shrunk was opened again, to be written anew.
+            is_log = file in self._log_sizes and status.st_size >= self._log_sizes[file]
+            if status.st_mtime > self._started - _CLOCK_SLACK and not is_log:
                 with contextlib.suppress(OSError):  # Another thread has closed it.
-                    found += [_name(number)] if _overwrites(number) else []
+                    found += [file.name] if _overwrites(file.descriptor) else []
         return found
 
 
-def _open_files() -> Iterator[tuple[int, os.stat_result]]:
-    """(descriptor, status) of the regular files that have a name. Windows lists none."""
+def _open_files() -> Iterator[tuple[_OpenFile, os.stat_result]]:
+    """The open regular files that have a name. Windows lists none."""
     with contextlib.suppress(OSError):
         for number in map(int, os.listdir("/dev/fd")):
-            try:
+            with contextlib.suppress(OSError):  # It was the listing's own, or another thread has closed it.
                 status = os.fstat(number)
-            except OSError:  # It was that of the listing itself.
-                continue
-            if stat.S_ISREG(status.st_mode) and status.st_nlink:
-                yield number, status
+                if stat.S_ISREG(status.st_mode) and status.st_nlink:
+                    yield _OpenFile(number, status.st_ino, _name(number)), status
 
 
 def _overwrites(number: int) -> bool:

@@ -239,6 +239,24 @@ def test_a_log_that_stays_open_does_not_delay_the_stop(kernel, before, opening):
     assert "Your variables are intact" in error
 
 
+@pytest.mark.parametrize(
+    ("name", "size"), [("saved", 10**8), ("journal", 0)], ids=["the same file", "another file's inode"]
+)
+def test_a_save_is_not_taken_for_the_log_whose_descriptor_it_gets(kernel, name, size):
+    """`dup2` and `rename` force what the system often does by itself, once a file is closed or deleted."""
+    kernel.cells(STATE, f"f = open({name!r}, 'wb'); f.truncate({size})")
+    limit(kernel)
+    error = kernel.run(
+        """
+        os.rename(f.name, 'saved')
+        with open('saved', 'wb') as anew: os.dup2(anew.fileno(), f.fileno())
+        pickle.dump(parts(1000), f)
+        """,
+        raises=True,
+    ).error
+    assert "saved was still open for writing" in error
+
+
 def test_a_stop_that_has_waited_still_leaves_with_blocks_properly(kernel):
     kernel.run(STATE)
     limit(kernel)
