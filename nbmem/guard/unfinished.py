@@ -47,9 +47,11 @@ def on_stack(frame: FrameType, is_users: Callable[[FrameType], bool]) -> Work | 
 
 
 class _OpenFile(NamedTuple):
+    """The name is needed to tell files apart, since a new file often reuses a deleted one's two numbers."""
+
     descriptor: int
     inode: int
-    name: str  # A deleted file's descriptor and inode often go to the very next file.
+    name: str
 
 
 class Files:
