@@ -1,10 +1,45 @@
 import gc
+import os
 import textwrap
 
 import pytest
 
 from support import gpu
 from support.kernel import PRELUDE, Kernel
+from support.shell import Shell
+
+os.environ["OMP_NUM_THREADS"] = "1"  # As in the kernels: torch's idle threads would spin.
+
+# `pytest -m "not slow"` runs the tests whose ids start with one of these, and those in `unit/` that start
+# no kernel. It should take about 90 seconds, and touch every part of nbmem.
+QUICK = (
+    "kernel/test_as_shown.py",
+    "kernel/test_findings.py",
+    "kernel/test_fit.py",
+    "kernel/test_guard.py::test_showing_and_setting",
+    "kernel/test_guard_stops.py::test_queued_saves_are_not_cancelled",
+    "kernel/test_hunt.py",
+    "kernel/test_magics.py",
+    "kernel/test_memtrack.py",
+    "kernel/test_panel.py::test_an_action_that_loses_something_needs_confirming",
+    "kernel/test_panel.py::test_stale_things_come_first",
+    "kernel/test_shortage.py",
+    "kernel/test_undo.py::test_round_trip",
+    "kernel/test_undo.py::test_training_goes_on",
+    "kernel/test_undo.py::test_undo_never_overwrites",
+    "test_project.py::test_ci_",
+    "test_project.py::test_every_",
+    "test_project.py::test_the_reference_",
+    "test_released.py",
+)
+SLOW_UNITS = ("unit/test_random_heaps.py", "unit/test_no_trace.py::test_other_threads")
+
+
+def pytest_itemcollected(item):
+    name = item.nodeid.removeprefix("tests/")
+    is_light = name.startswith("unit/") and "notebook" not in item.fixturenames
+    if name.startswith(SLOW_UNITS) or not (is_light or name.startswith(QUICK)):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +64,21 @@ def notebook(shared_kernel):
     """A real kernel with nbmem loaded and an empty namespace. `mib(n)` makes a tensor of n MiB."""
     shared_kernel.start_over()
     return shared_kernel
+
+
+@pytest.fixture(scope="module")
+def shared_shell():
+    with Shell() as shell:
+        yield shell
+
+
+@pytest.fixture
+def shell(shared_shell):
+    """Like `notebook`, but in this process: for tests that need IPython and nothing of a kernel."""
+    shared_shell.run("%reset -f")
+    shared_shell.warm_up()  # It also hides what pytest has made since the last test.
+    shared_shell.start_over()
+    return shared_shell
 
 
 class Script:
@@ -56,10 +106,10 @@ def new_script(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     Script()  # its imports come first
     gc.collect()
-    gc.freeze()  # hides pytest's own heap, and what other tests left, from every look
+    # This hides pytest's heap from every look. It stays frozen, so the next collection is quick.
+    gc.freeze()
     yield Script
     session.store.forget()
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -358,6 +358,11 @@ HEALTHY = {
 }
 
 
+@pytest.fixture
+def notebook(shell):
+    return shell
+
+
 @needs_glibc
 @pytest.mark.parametrize("name", LEAKS)
 def test_leak(notebook, name):

@@ -8,6 +8,11 @@ x = torch.ones(512, 256)
 """
 
 
+@pytest.fixture
+def notebook(shell):
+    return shell
+
+
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
