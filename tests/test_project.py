@@ -8,10 +8,6 @@ from pathlib import Path
 import pytest
 
 import nbmem
-from nbmem import cli
-from nbmem.ipython import track_options
-from nbmem.ipython.magics.common import FLAGS
-from nbmem.settings import Nbmem
 from support.kernel import Kernel
 
 ROOT = Path(__file__).parent.parent
@@ -43,14 +39,48 @@ def test_installed_outside_the_checkout(tmp_path, source):
         assert "`losses` holds 12 B of values, but also 3 autograd graphs" in kernel.run(code).text
 
 
-def test_the_reference_is_complete():
+def section(heading):
+    """The reference from that heading to the next."""
     reference = (ROOT / "docs" / "reference.md").read_text()
-    check = cli.parser()._subparsers._group_actions[0].choices["check"]
-    flags = [*track_options.FLAGS, *(flag for each in FLAGS.values() for flag in each)]
-    flags += {flag for action in check._actions for flag in action.option_strings} - {"-h", "--help"}
-    for name in (*nbmem.__all__, *FLAGS, *flags, *Nbmem.class_trait_names(config=True)):
-        assert name in reference
-    assert set(re.findall(r"(?<=`)--?[a-z][a-z-]*", reference)) == set(flags)
+    return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", reference, re.M | re.S)[1]
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![^\s`\[])--?[a-z][a-z-]*", text))
+
+
+def test_the_reference_has_every_magic_with_its_flags():
+    magics = "sorted({name for table in get_ipython().magics_manager.magics.values() for name in table})"
+    documented = {"memtrack": flags_in(section("Options of `%%memtrack`"))}
+    for name, row in re.findall(r"^\| `%+(mem\w+)(.*)", section("Magics"), re.M):
+        documented[name] = documented.get(name, set()) | flags_in(row)
+    with Kernel() as kernel:
+        before = kernel.value(magics)
+        kernel.run("%load_ext nbmem")
+        taken = {}
+        for name in set(kernel.value(magics)) - set(before):
+            is_for_cells = kernel.value(f"bool(get_ipython().find_cell_magic({name!r}))")
+            mistake = f"%%{name} --qqqqqqqq\npass" if is_for_cells else f"%{name} --qqqqqqqq"
+            taken[name] = flags_in(kernel.run(mistake, raises=True).error.partition("It takes")[2])
+    assert documented == taken
+
+
+def test_the_reference_has_every_setting():
+    with Kernel() as kernel:
+        listed = kernel.run("%load_ext nbmem\n%config Nbmem").text
+    first_column = " ".join(re.findall(r"^\|([^|]*)", section("Settings"), re.M))
+    assert set(re.findall(r"`(\w+)`", first_column)) == set(re.findall(r"^Nbmem\.(\w+)=", listed, re.M))
+
+
+def test_the_reference_has_every_flag_of_the_command():
+    usage = subprocess.check_output([sys.executable, "-m", "nbmem", "check", "--help"], text=True)
+    assert flags_in(section("The command")) == flags_in(usage) - {"-h", "--help"}
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs" / "reference.md").read_text()
+    assert set(re.findall(r"[` ]nbmem\.(\w+)", text)) <= set(nbmem.__all__)
+    assert [name for name in nbmem.__all__ if not re.search(rf"\bnbmem\.{name}\b|`{name}`", text)] == []
 
 
 def test_every_kind_of_finding_is_documented():
