@@ -217,7 +217,10 @@ def test_what_undo_needs_is_freed_later_and_still_comes_back(notebook, second):
         assert "1 earlier cleanup" in notebook.run("%memundo").text
     assert "Brought back model." in notebook.run("%memundo").text
     notebook.run("assert model.weight.sum().item() == expected")
-    notebook.run("assert 'opt' not in globals() or opt.param_groups[0]['params'][0] is model.weight")
+    if second == "%memclean opt":
+        notebook.run("assert opt.param_groups[0]['params'][0] is model.weight")
+    else:
+        notebook.run("assert 'opt' not in globals()")
     assert "nothing to undo" in notebook.run("%memundo").text
 
 

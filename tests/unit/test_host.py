@@ -61,15 +61,19 @@ def test_no_proc_means_no_cgroup(tmp_path):
         ("104857600", 100 * MIB),
         ("100M", 100 * MIB),
         ("0.125 GiB", 128 * MIB),
-        ("", None),
-        ("0", None),
-        ("lots", None),
-        ("9000T", None),
+        ("", 200 * MIB),
+        ("0", 200 * MIB),
+        ("lots", 200 * MIB),
+        ("201M", 200 * MIB),
+        ("9000T", 200 * MIB),
     ],
 )
 def test_mem_limit(monkeypatch, value, expected):
+    """The machine seems to have 200 MiB, which is less than any container that can run these tests."""
+    small = psutil.virtual_memory()._replace(total=200 * MIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: small)
     monkeypatch.setenv("MEM_LIMIT", value)
-    assert host.limit() == (expected or min(filter(None, [psutil.virtual_memory().total, cgroup.limit()])))
+    assert host.limit() == expected
 
 
 def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, monkeypatch):
