@@ -196,12 +196,23 @@ def test_tracking_alone_leaves_a_deep_graph_safe_to_free(notebook):
 
 
 def test_a_graph_that_tracking_only_ever_sees_a_little_of_is_safe_to_free():
+    """Each cell also reads a table, so large that the short walk has room for little more than 300 steps."""
+    table = "table = [[[None] * {} for _ in range(40)] for _ in range(40)]"
+    steps = "len(table)\nfor _ in range({}): total = total + 1"
+
+    def is_too_wide(width):
+        kernel.cells(table.format(width), "total = torch.zeros(2**19, requires_grad=True)")
+        # The line gives no size if the walk did not get to the end.
+        return kernel.run(steps.format(300)).text.endswith("new in `total`\n")
+
     with Kernel() as kernel:
+        kernel.cells("%load_ext nbmem\nimport torch", "%memtrack on")
+        too_wide = next(filter(is_too_wide, range(128)), 0)
+        assert too_wide > 0
         kernel.cells(
-            "%load_ext nbmem\nimport torch; total = torch.zeros(1, requires_grad=True)",
-            "from nbmem.tracking import diary; diary._BUDGET = 8000",  # as if a model had used up the rest
-            *["for _ in range(200): total = total + 1"] * 250,
+            "%memtrack off", table.format(too_wide - 1), "total = torch.zeros(1, requires_grad=True)"
         )
+        kernel.cells(*[steps.format(200)] * 250)
         assert kernel.run("del total; print('alive')").stdout == "alive\n"
 
 
