@@ -220,36 +220,25 @@ def test_a_variable_with_one_of_ipythons_names(name):
             assert "Freed 8.0 MiB" in kernel.run(f"%memclean {name}").text
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        "ipython.hooks.options_of",
-        "ipython.hooks._running_count",
-        "ipython.memtrack._LINE",
-        "tracking.mentions.Mentions.note",
-        "tracking.gauge.Gauge.__init__",
-        "tracking.gauge.Gauge._note",
-        "tracking.diary.Diary.update",
-        "operations.Operations.start_tracking",
-        "operations.Operations.finish_tracking",
-        *(
-            f"ipython.guarding.Guard.{name}"
-            for name in ("cell_started", "sampled", "code_ended", "cell_ended")
-        ),
-        *(f"ipython.aftermath.Aftermath.{name}" for name in ("cell_started", "cell_ended")),
-        *(f"ipython.panel.controller.Panel.{name}" for name in ("before_cell", "sampled", "cell_ended")),
-    ],
-)
-def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(notebook, monkeypatch, target):
+def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(notebook, monkeypatch):
+    """Each function that the hooks are seen to call is broken in turn."""
+    work = "time.sleep(0.05); data = mib(1)\n6 * 7"
+    cells = [f"%%memtrack\n{work}", f"%%memtrack\n{work}", f"%%time\n{work}"]
+    cells += ["with nbmem.track(show=False): answer = 6 * 7\nanswer"]
+
+    def between(first, last):
+        """The cells' results, and how many warnings there were."""
+        notebook.cells("%reload_ext nbmem", "%mempanel", "import faults, time")
+        outcomes = [notebook.run(code, raises=None) for code in (first, *cells, last)]
+        warnings = sum(each.text.count("nbmem could not") for each in outcomes)
+        return [each.error or each.result for each in outcomes[1:-1]], warnings
+
+    assert between("faults.watch()", "faults.stop_watching()") == (["42"] * 4, 0)
     monkeypatch.setattr(notebook, "may_fail", True)
-    notebook.run(f"%mempanel\nfrom unittest import mock\nfault = mock.patch('nbmem.{target}', None)")
-    outcomes = [notebook.run("fault.start();")]
-    try:
-        for first in ("%%memtrack", "%%memtrack", "%%time"):
-            outcomes.append(notebook.run(f"{first}\nimport time; time.sleep(0.1); data = mib(1)\n6 * 7"))
-        outcomes.append(notebook.run("%memtrack 6 * 7"))
-    finally:
-        outcomes.append(notebook.run("fault.stop();"))
-    assert [each.result for each in outcomes[1:-1]] == ["42"] * 4
-    warnings = [line for each in outcomes for line in each.text.splitlines() if "nbmem could not" in line]
-    assert len(warnings) == 1, warnings
+    met = 0
+    for name in notebook.value("sorted(faults.seen)"):
+        found = between(f"faults.spoil({name!r})", "faults.mend()")
+        was_met = notebook.value("faults.was_met")  # Some functions do not run every time.
+        assert found == (["42"] * 4, int(was_met)), name
+        met += was_met
+    assert met >= 20
