@@ -3,11 +3,6 @@
 import pytest
 
 
-@pytest.fixture
-def notebook(shell):
-    return shell
-
-
 def names(notebook, *wanted):
     return notebook.value(f"[name for name in {wanted} if name in globals()]")
 

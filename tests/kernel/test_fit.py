@@ -39,11 +39,6 @@ for epoch in range(10**9):
 """
 
 
-@pytest.fixture
-def notebook(shell):
-    return shell
-
-
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_the_real_training_cell_leaves_everything_as_found(notebook, steps_before):
     notebook.run(f"{TRAINING}\nfor _ in range({steps_before}): step(torch.randn(8, 64))\nmodel.eval();")

@@ -131,15 +131,18 @@ def test_it_never_fires_between_cells_or_in_a_forked_child(kernel):
 
 def test_workers_count(kernel):
     kernel.run("%memguard 400MiB")
-    outcome = stopped(kernel, """
+    outcome = kernel.run("""
         def fill(): rows = [chunk() for _ in range(300)]; time.sleep(60)
         pool = [multiprocessing.get_context('fork').Process(target=fill, daemon=True) for _ in range(2)]
         for child in pool: child.start()
         for child in pool: child.join()
-    """)  # fmt: skip
+    """, raises=True)  # fmt: skip
+    # The workers go on growing, so the guard may stop this cell too.
+    kernel.run("%memguard off\nfor child in pool: child.kill()", raises=None)
+    assert outcome.error.startswith("MemoryGuardError")
     assert "The growth is in 2 workers" in outcome.error
     assert "worker processes hold" in outcome.text
-    kernel.run("for child in pool: child.kill()")
+    assert kernel.value("int(precious.sum())") == 45
 
 
 def test_file_pages_do_not_count(kernel, tmp_path):

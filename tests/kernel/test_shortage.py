@@ -8,11 +8,6 @@ x = torch.ones(512, 256)
 """
 
 
-@pytest.fixture
-def notebook(shell):
-    return shell
-
-
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
