@@ -36,7 +36,7 @@ def write(folder, *sources, kernel="python3"):
         ("data = data[:2]", ["--strict"], 1, "SUSPECT"),
         ("1 / 0", [], 5, "Cell 2 raised ZeroDivisionError"),
         ("import os; os._exit(1)", [], 5, "The kernel died in cell 2"),
-        ("while True: pass", ["--timeout", 20], 5, "took too long"),
+        ("import time; time.sleep(3600)", ["--timeout", 20], 5, "took too long"),
     ],
 )
 def test_outcomes(tmp_path, last, options, code, expected):
