@@ -5,41 +5,23 @@ import textwrap
 import pytest
 
 from support import gpu
-from support.kernel import PRELUDE, Kernel
+from support.forked import ForkedKernel
+from support.kernel import PRELUDE
+from support.selections import PINS, QUICK, SLOW_UNITS
 from support.shell import Shell
 
 os.environ["OMP_NUM_THREADS"] = "1"  # As in the kernels: torch's idle threads would spin.
-
-# `pytest -m "not slow"` runs the tests whose ids start with one of these, and those in `unit/` that start
-# no kernel. It should take about 90 seconds, and touch every part of nbmem.
-QUICK = (
-    "kernel/test_as_shown.py",
-    "kernel/test_findings.py",
-    "kernel/test_fit.py",
-    "kernel/test_guard.py::test_showing_and_setting",
-    "kernel/test_guard_stops.py::test_queued_saves_are_not_cancelled",
-    "kernel/test_hunt.py",
-    "kernel/test_magics.py",
-    "kernel/test_memtrack.py",
-    "kernel/test_panel.py::test_an_action_that_loses_something_needs_confirming",
-    "kernel/test_panel.py::test_stale_things_come_first",
-    "kernel/test_shortage.py",
-    "kernel/test_undo.py::test_round_trip",
-    "kernel/test_undo.py::test_training_goes_on",
-    "kernel/test_undo.py::test_undo_never_overwrites",
-    "test_project.py::test_ci_",
-    "test_project.py::test_every_",
-    "test_project.py::test_the_reference_",
-    "test_released.py",
-)
-SLOW_UNITS = ("unit/test_random_heaps.py", "unit/test_no_trace.py::test_other_threads")
 
 
 def pytest_itemcollected(item):
     name = item.nodeid.removeprefix("tests/")
     is_light = name.startswith("unit/") and "notebook" not in item.fixturenames
-    if name.startswith(SLOW_UNITS) or not (is_light or name.startswith(QUICK)):
+    is_quick = (is_light or name.startswith(QUICK)) and not name.startswith(SLOW_UNITS)
+    if not is_quick:
         item.add_marker(pytest.mark.slow)
+    is_first_case = not hasattr(item, "callspec") or not any(item.callspec.indices.values())
+    if is_quick or (is_first_case and name.startswith(PINS)):
+        item.add_marker(pytest.mark.pins)
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +36,7 @@ def gpu_environment():
 
 @pytest.fixture(scope="module")
 def shared_kernel():
-    with Kernel() as kernel:
+    with ForkedKernel("torch._dynamo", "pandas") as kernel:
         kernel.warm_up()
         yield kernel
 

@@ -9,6 +9,7 @@ import pytest
 
 import nbmem
 from support.kernel import Kernel
+from support.selections import PINS, QUICK, SLOW_UNITS
 
 ROOT = Path(__file__).parent.parent
 
@@ -97,3 +98,9 @@ def test_every_kind_of_finding_is_documented():
 def test_ci_runs_the_readmes_test_command():
     command = re.search(r"^.*bin/pytest.*$", (ROOT / "README.md").read_text(), re.M)[0]
     assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_ci_and_the_quick_loop_name_only_tests_that_exist():
+    for entry in (*QUICK, *SLOW_UNITS, *PINS):
+        file, _, name = entry.partition("::")
+        assert f"def {name}" in (ROOT / "tests" / file).read_text(), entry
