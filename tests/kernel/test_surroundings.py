@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support.forked import ForkedKernel
 from support.kernel import MIB, Kernel, environment_in
 
 MODEL = "model = nn.Sequential(nn.Linear(512, 512, bias=False), nn.ReLU()); x = torch.ones(1024, 512)"
@@ -220,7 +221,16 @@ def test_a_variable_with_one_of_ipythons_names(name):
             assert "Freed 8.0 MiB" in kernel.run(f"%memclean {name}").text
 
 
-def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(notebook, monkeypatch):
+@pytest.fixture
+def own_kernel():
+    """`faults` cannot find the functions that another test has frozen."""
+    with ForkedKernel("torch._dynamo", "pandas") as kernel:
+        kernel.warm_up()
+        kernel.start_over()
+        yield kernel
+
+
+def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(own_kernel):
     """Each function that the hooks are seen to call is broken in turn."""
     work = "time.sleep(0.05); data = mib(1)\n6 * 7"
     cells = [f"%%memtrack\n{work}", f"%%memtrack\n{work}", f"%%time\n{work}"]
@@ -228,17 +238,17 @@ def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(notebook, monke
 
     def between(first, last):
         """The cells' results, and how many warnings there were."""
-        notebook.cells("%reload_ext nbmem", "%mempanel", "import faults, time")
-        outcomes = [notebook.run(code, raises=None) for code in (first, *cells, last)]
+        own_kernel.cells("%reload_ext nbmem", "%mempanel", "import faults, time")
+        outcomes = [own_kernel.run(code, raises=None) for code in (first, *cells, last)]
         warnings = sum(each.text.count("nbmem could not") for each in outcomes)
         return [each.error or each.result for each in outcomes[1:-1]], warnings
 
     assert between("faults.watch()", "faults.stop_watching()") == (["42"] * 4, 0)
-    monkeypatch.setattr(notebook, "may_fail", True)
+    own_kernel.may_fail = True
     met = 0
-    for name in notebook.value("sorted(faults.seen)"):
+    for name in own_kernel.value("sorted(faults.seen)"):
         found = between(f"faults.spoil({name!r})", "faults.mend()")
-        was_met = notebook.value("faults.was_met")  # Some functions do not run every time.
+        was_met = own_kernel.value("faults.was_met")  # Some functions do not run every time.
         assert found == (["42"] * 4, int(was_met)), name
         met += was_met
     assert met >= 20
