@@ -68,7 +68,7 @@ def passes(name: str, pytest_arguments: list[str]) -> bool:
         environment.pop("NBMEM_REQUIRE_BROWSER", None)
     return (
         subprocess.run(
-            [python, "-m", "pytest", "-n2", *pytest_arguments], cwd=ROOT, env=environment
+            [python, "-m", "pytest", "-n3", *pytest_arguments], cwd=ROOT, env=environment
         ).returncode
         == 0
     )
