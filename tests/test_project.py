@@ -80,8 +80,9 @@ def test_the_reference_has_every_flag_of_the_command():
 
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "reference.md").read_text()
-    assert set(re.findall(r"[` ]nbmem\.(\w+)", text)) <= set(nbmem.__all__)
-    assert [name for name in nbmem.__all__ if not re.search(rf"\bnbmem\.{name}\b|`{name}`", text)] == []
+    qualified = set(re.findall(r"[` ]nbmem\.(\w+)", text))
+    classes = set(re.findall(r"`([A-Z]\w+)`", section("Python API")))
+    assert qualified == set(nbmem.__all__) - (classes - qualified)
 
 
 def test_every_kind_of_finding_is_documented():
