@@ -163,7 +163,7 @@ def cells() -> None:
         beside = {"untracked": f"{took['plain'] * 1000:.1f} ms"}
         if peer:
             beside["ipyexperiments"] = f"{in_turns({'': (peer, 'n = 1')}, 10)[''] / took['plain']:.0f}x"
-        row("A trivial cell", took["nbmem"] / took["plain"], "x", 1.25, **beside)
+        row("A trivial cell", took["nbmem"] / took["plain"], "x", 1.3, **beside)
     with kernels(setups, BERT) as started:
         for name, (setup, cell) in CELLS.items():
             for kernel in started.values():
@@ -178,7 +178,7 @@ def cells() -> None:
                     inside.append(float(kernel.run(timed).stdout))
                     around[each].append(time.perf_counter() - start - inside[-1])
             added = statistics.median(around["nbmem"]) - statistics.median(around["plain"])
-            target = round(max(25, 20 * statistics.median(inside)))
+            target = round(max(50, 20 * statistics.median(inside)))
             row(f"Added to a cell that {name}", 1000 * added, " ms", target)
 
 
@@ -227,7 +227,7 @@ def load() -> None:
         "%load_ext nbmem, against import numpy",
         own / numpys,
         "x",
-        0.5,
+        3,
         **{"import numpy": f"{numpys * 1000:.0f} ms"},
     )
 

@@ -1,18 +1,18 @@
 """See which tensors survive between notebook cells, who holds them, and get the memory back.
 
 In a notebook, run `%load_ext nbmem`. The names in `__all__` are the public API; every submodule is private.
+docs/architecture.md is the map of the code.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import Any
 
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
-
-    from nbmem.api import cells, cleanup, fit, mark, read_snapshot, report, track, undo, why
-    from nbmem.errors import MemoryBudgetError, MemoryGuardError, NbmemError
-    from nbmem.records import Finding, Report
+from nbmem import records
+from nbmem.api import cells, cleanup, fit, mark, read_snapshot, report, track, undo, why
+from nbmem.errors import MemoryBudgetError, MemoryGuardError, NbmemError
+from nbmem.records import Finding, Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,30 +31,17 @@ __all__ = [
     "undo",
     "why",
 ]
+# Results that were pickled with version 0.1.0 look for some of their classes under this name.
+sys.modules["nbmem.readings"] = records
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'nbmem' has no attribute {name!r}")
-    from nbmem import api
+def load_ipython_extension(shell: Any) -> None:
+    from nbmem import ipython  # Scripts do not need IPython, which is slow to import.
 
-    return getattr(api, name)
+    ipython.load(shell)
 
 
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+def unload_ipython_extension(shell: Any) -> None:
+    from nbmem import ipython
 
-
-def load_ipython_extension(shell: InteractiveShell) -> None:
-    from nbmem.heap import collector
-
-    with collector.paused():  # importing makes no garbage, and each collection would go over the same objects
-        from nbmem.ipython import extension
-
-        extension.load(shell)
-
-
-def unload_ipython_extension(shell: InteractiveShell) -> None:
-    from nbmem.ipython import extension
-
-    extension.unload(shell)
+    ipython.unload(shell)

@@ -9,16 +9,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbmem import survey
-from nbmem.errors import MemoryBudgetError as MemoryBudgetError
-from nbmem.errors import MemoryGuardError as MemoryGuardError
+from nbmem.cleaning import CleanupRequest
+from nbmem.devices import registry as backends
 from nbmem.errors import NbmemError
 from nbmem.heap import frames
-from nbmem.hunt.lines import code_of
-from nbmem.hunt.marks import Mark, as_names
-from nbmem.hunt.run import Options, Run
 from nbmem.records import Cells, Cleanup, Explanation, Finding, Fit, Holder, Layer, Report, Tracked, Undo
-from nbmem.render import shown
+from nbmem.runs import Mark, Options, Run, as_names
+from nbmem.runs.breakdowns import code_of
 from nbmem.session import session
 from nbmem.wording import parse_budget
 
@@ -28,7 +25,7 @@ def report() -> Report:
 
     It sees torch tensors and NumPy arrays. Other memory, such as lists of strings, is `unattributed`.
     """
-    return session.ask.report()
+    return session.report()
 
 
 def _references_from_the_caller(obj: object) -> int:
@@ -43,7 +40,7 @@ def why(obj: object) -> Explanation:
     """The `.paths` that hold `obj` or its buffers, and what dropping each would free."""
     box = [obj]
     del obj
-    return session.ask.why(box, own_references=_references_from_the_caller(object()))
+    return session.why(box, own_references=_references_from_the_caller(object()))
 
 
 def cleanup(
@@ -55,20 +52,20 @@ def cleanup(
     a finding, or the number of one that was shown. What it removes is saved to disk for `undo()`, unless
     `undo` is False. Every cleanup also collects garbage and empties the allocators' caches.
     """
-    resolved: list[Any] = [shown.finding(each) if type(each) is int else each for each in targets]
+    resolved: list[Any] = [session.history.shown.get(each) if type(each) is int else each for each in targets]
     wrong = [type(each).__name__ for each in resolved if not issubclass(type(each), (str, Finding))]
     del targets
     if wrong:
-        del resolved  # or the traceback of this very error would hold the model
+        del resolved  # Otherwise this error's traceback would hold the model.
         raise NbmemError(
             f"cleanup() takes names and findings, not a {wrong[0]}. Quote the name: cleanup('model')."
         )
-    return session.ask.cleanup(resolved, stale, dry_run, undo)
+    return session.cleanup(CleanupRequest(resolved, stale, dry_run, undo))
 
 
 def undo() -> Undo:
     """Bring back what the last cleanup removed. Call it again for the one before."""
-    return session.ask.undo()
+    return session.undo()
 
 
 def cells() -> Cells:
@@ -77,8 +74,8 @@ def cells() -> Cells:
 
 
 def read_snapshot(path: str | os.PathLike[str]) -> Report:
-    """The breakdown of a file from `torch.cuda.memory._dump_snapshot`. It runs no code from the file."""
-    return survey.report_from_file(path, session.settings.threshold)
+    """The breakdown of a memory snapshot that PyTorch has dumped. It runs no code from the file."""
+    return backends.read_snapshot(path, session.settings.threshold)._in(session.history.shown)
 
 
 def fit(step: Callable[[int], object]) -> Fit:
@@ -94,24 +91,20 @@ def fit(step: Callable[[int], object]) -> Fit:
     namespace = getattr(step, "__globals__", scope.namespace)
     names = scope.names() if namespace is scope.namespace else list(namespace)
     values = [namespace[name] for name in names if not name.startswith("__")]
-    return session.ask.fit(step, "batch_size", namespace, [step, *values])
+    return session.fit(step, "batch_size", namespace, [step, *values])
 
 
 class Tracking:
-    """What `track()` gives. When the block has ended, it stands for its `result`."""
+    """What `track()` gives. When the block has ended, it has the attributes of its `result`."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
 
     @property
-    def _result(self) -> Tracked | None:
-        return self._run.result
-
-    @property
     def result(self) -> Tracked:
-        if self._result is None:
+        if self._run.result is None:
             raise NbmemError("The result is only ready after the `with nbmem.track()` block. Read it there.")
-        return self._result
+        return self._run.result
 
     @property
     def survivors(self) -> tuple[Holder, ...]:
@@ -129,10 +122,10 @@ class Tracking:
         return self.result.to_dict()
 
     def __repr__(self) -> str:
-        return repr(self._result) if self._result else "<nbmem.track(): still running>"
+        return repr(self.result) if self._run.result else "<nbmem.track(): still running>"
 
     def _repr_html_(self) -> str | None:
-        return self._result._repr_html_() if self._result else None
+        return self.result._repr_html_() if self._run.result else None
 
 
 @contextlib.contextmanager
@@ -161,8 +154,10 @@ def track(
     options = Options(show, modules, lines or bool(codes), codes, [], scope, as_names(keep), kept, peak)
     run = Run(session, options)
     try:
-        with run.tracking(), run.once(frame if lines else None):
+        with run.tracking():
+            run.begin(frame if lines else None)
             yield Tracking(run)
+            run.end()
     finally:
         del frame
 

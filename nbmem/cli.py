@@ -17,8 +17,9 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
-from nbmem.ipython.memtrack import first_line
-from nbmem.render import runs, text
+from nbmem import blocks
+from nbmem.ipython.user_code import first_line
+from nbmem.render import runs as run_layouts
 from nbmem.session import session
 
 
@@ -62,11 +63,11 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def summary(save_to: str) -> str:
-    """Runs in the kernel."""
-    report = session.ask.report()
+    """The cells and the report, as JSON. `_check` calls this inside the notebook's kernel."""
+    report = session.report()
     if save_to:
         report.save(save_to)
-    cells = text.render(runs.cells_blocks(session.history.cells, most=len(session.history.cells)))
+    cells = blocks.as_text(run_layouts.cells_blocks(session.history.cells, most=len(session.history.cells)))
     verdicts = [finding.verdict for finding in report.findings]
     return json.dumps({"text": f"{cells}\n\n{report}", "verdicts": verdicts, "partial": report.partial})
 
@@ -91,10 +92,8 @@ def _check(options: argparse.Namespace) -> Exit:
     print(found["text"])
     if failure:
         raise _Stop(Exit.FAILED_CELL, failure)
-    is_bad = (
-        found["partial"] or "leak" in found["verdicts"] or (options.strict and "suspect" in found["verdicts"])
-    )
-    return Exit.LEAK if is_bad else Exit.CLEAN
+    failing = {"leak", "suspect"} if options.strict else {"leak"}
+    return Exit.LEAK if found["partial"] or failing.intersection(found["verdicts"]) else Exit.CLEAN
 
 
 def _read(path: Path) -> Any:
@@ -103,14 +102,12 @@ def _read(path: Path) -> Any:
         if not all(isinstance(cell.source, str) and cell.cell_type for cell in notebook.cells):
             raise ValueError("a cell has no source")
     except OSError as error:
-        raise _Stop(
-            Exit.BROKEN_FILE, f"Cannot read {path}: {error.strerror}. Give a notebook's path."
-        ) from None
+        message = f"Cannot read {path}: {error.strerror}. Give a notebook's path."
+        raise _Stop(Exit.BROKEN_FILE, message) from None
     except Exception as error:
         reason = str(error).partition("\n")[0][:120]
-        raise _Stop(
-            Exit.BROKEN_FILE, f"{path} is not a notebook ({reason}). Open and save it in Jupyter."
-        ) from None
+        message = f"{path} is not a notebook ({reason}). Open and save it in Jupyter."
+        raise _Stop(Exit.BROKEN_FILE, message) from None
     return notebook
 
 
@@ -120,9 +117,8 @@ def _kernel_name(name: str) -> str:
         language = manager.get_kernel_spec(name).language
     except NoSuchKernel:
         known = ", ".join(manager.find_kernel_specs())
-        raise _Stop(
-            Exit.NO_KERNEL, f"There is no kernel {name}. Choose one with --kernel: {known}."
-        ) from None
+        message = f"There is no kernel {name}. Choose one with --kernel: {known}."
+        raise _Stop(Exit.NO_KERNEL, message) from None
     if language.lower() != "python":
         raise _Stop(Exit.NO_KERNEL, f"The kernel {name} runs {language}. nbmem needs Python; use --kernel.")
     return name
@@ -130,19 +126,15 @@ def _kernel_name(name: str) -> str:
 
 def _run_cells(client: Any, notebook: Any) -> str:
     """Returns what went wrong with a cell, if the kernel is still there to report on."""
-    cells = [
-        (at, each)
-        for at, each in enumerate(notebook.cells)
-        if each.cell_type == "code" and each.source.strip()
-    ]
+    code_cells = ((at, cell) for at, cell in enumerate(notebook.cells) if cell.cell_type == "code")
+    cells = [(at, cell) for at, cell in code_cells if cell.source.strip()]
     for number, (position, cell) in enumerate(cells, 1):
         print(f"[{number}/{len(cells)}] {first_line(cell.source)}", file=sys.stderr, flush=True)
         try:
             client.execute_cell(cell, position)
         except CellExecutionError as error:
-            return (
-                f"Cell {number} raised {error.ename}: {error.evalue}\nIf it should, tag it raises-exception."
-            )
+            remedy = "If it should, tag it raises-exception."
+            return f"Cell {number} raised {error.ename}: {error.evalue}\n{remedy}"
         except CellTimeoutError:
             raise _Stop(Exit.FAILED_CELL, f"Cell {number} took too long. Raise --timeout.") from None
         except DeadKernelError:
@@ -153,9 +145,9 @@ def _run_cells(client: Any, notebook: Any) -> str:
 
 
 def _evaluate(client: Any, expression: str, on_failure: Exit) -> Any:
-    """Without a cell of its own, so that the numbers of cells and the last traceback stay as they are."""
+    """It runs no cell, so the numbers of cells and the last traceback stay as they are."""
     reply: dict[str, Any] = {"status": "aborted"}
-    while reply["status"] == "aborted":  # as a kernel does for a moment after a cell has failed
+    while reply["status"] == "aborted":  # A kernel aborts requests for a moment after a cell has failed.
         request = client.kc.execute("", silent=True, user_expressions={"value": expression})
         reply = client.wait_for_reply(request)["content"]
     value = reply["user_expressions"]["value"]

@@ -8,17 +8,60 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from nbmem.readings import Cell, Curve
+from nbmem.heap import Extent
+from nbmem.records import Cell, Curve, ShownFindings
 
-if TYPE_CHECKING:
-    from nbmem.names import Departure, Usage
-
+# By the id of a long container: its length, and the cells that added more than tracking could walk.
+Lengths = dict[int, tuple[int, tuple[int, ...]]]
+Span = tuple[int | None, int | None]  # the first and the last of some cells
 MOST_CELLS = 10_000
 _MOST_CURVES = 12
 _serials = itertools.count()  # A finding can outlast a reload, so a new history must not reuse a serial.
-Span = tuple[int | None, int | None]  # the first and the last of some cells
+
+
+@dataclass(eq=False, repr=False)
+class NamedValue:
+    """What a name was bound to when it was last walked."""
+
+    identity: int
+    type_name: str
+    watch: weakref.ref[Any] | None
+    serials: frozenset[int]  # of the buffers that it reached
+    nbytes: int
+    unwatched: frozenset[int]  # ids of the arrays among them
+    role: str  # "model", "optimizer" or ""
+    has_model: bool  # it is one, or it reaches one as a trainer does
+
+
+@dataclass(eq=False, repr=False)
+class NameHistory:
+    """How a name has been bound and used. `bound` and `used` are ticks; see `History.tick`."""
+
+    value: NamedValue
+    bound: int
+    used: int
+    used_in: int | None  # `used`, as an execution count
+    grew_in: list[int] = field(default_factory=list)  # the execution counts of the cells in which it grew
+    bound_in: int | None = None  # `bound`, as an execution count
+    joins: int = 0  # how many of the cells in `grew_in` rebuilt it with `cat` or the like
+    uses_since_growth: int = 0
+    is_loop_variable: bool = False
+    loaded_from: bool = False  # a cell has used it together with `load_state_dict`
+    from_parameters: bool = False  # the cell that bound it asked some model for its parameters
+    lengths: Lengths = field(default_factory=dict)
+
+
+class DroppedName(NamedTuple):
+    """The user deleted or rebound a name that reached buffers."""
+
+    name: str
+    value: NamedValue
+    deleted: bool  # or else rebound
+    cell: int | None
+    new_holders: frozenset[str]  # names that took the buffers over in that cell, or were used later in it
+    in_panel: bool = False  # a button removed it, after `cell`
 
 
 class Birth(NamedTuple):
@@ -34,6 +77,8 @@ class Birth(NamedTuple):
 
 
 class Stamp(NamedTuple):
+    """A `Birth`, with what is needed to tell that an object still has the same buffer."""
+
     address: int
     nbytes: int
     birth: Birth
@@ -41,7 +86,7 @@ class Stamp(NamedTuple):
 
 
 class Births:
-    """Buffers' dates, by the id of the object that has the memory.
+    """The `Birth` of each buffer, by the id of the object that has the memory.
 
     A storage is watched through a weak reference. An array cannot be, since that would make its `resize`
     fail; it is recognised by id, address and size, and `tracking` forgets it when it goes missing.
@@ -49,12 +94,11 @@ class Births:
 
     def __init__(self) -> None:
         self.stamps: dict[int, Stamp] = {}
-        self.span: Span = (None, None)  # the date for whatever is first seen now
-        self.all_dated_in: int | None = None  # the cell of the last look that saw every buffer
+        self.span: Span = (None, None)  # the span given to whatever is first seen now
+        self.all_dated_in: int | None = None  # the cell of the last snapshot that saw every buffer
 
-    def stamp(
-        self, obj: object, address: int, nbytes: int, watchable: bool, span: Span | None = None
-    ) -> Birth:
+    def stamp(self, obj: object, extent: Extent, span: Span | None) -> Birth:
+        address, nbytes, watchable = extent.address, extent.nbytes, extent.watchable
         stamp = self.stamps.get(id(obj))
         if stamp is None or stamp[:2] != (address, nbytes):
             birth = Birth(next(_serials), *(span or self.span))
@@ -69,7 +113,7 @@ class Births:
                 del self.stamps[key]
 
 
-class Surplus(NamedTuple):
+class RamChange(NamedTuple):
     """A cell's change in RAM, imports aside, and its change in the buffers that tracking knows of."""
 
     cell: int | None
@@ -79,18 +123,20 @@ class Surplus(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class History:
-    """Its queues are bounded, and the rest goes with the names and buffers that it describes."""
+    """It cannot grow without limit: its queues are bounded, and other entries go with their names."""
 
     births: Births = field(default_factory=Births)
     cells: deque[Cell] = field(default_factory=lambda: deque(maxlen=MOST_CELLS))
     curves: deque[Curve] = field(default_factory=lambda: deque(maxlen=_MOST_CURVES))
-    names: dict[str, Usage] = field(default_factory=dict)
-    departures: deque[Departure] = field(default_factory=lambda: deque(maxlen=200))
-    surpluses: deque[Surplus] = field(default_factory=lambda: deque(maxlen=200))
-    unfinished: dict[str, Span] = field(default_factory=dict)  # when short walks had to skip part of a name
+    names: dict[str, NameHistory] = field(default_factory=dict)
+    dropped_names: deque[DroppedName] = field(default_factory=lambda: deque(maxlen=200))
+    ram_changes: deque[RamChange] = field(default_factory=lambda: deque(maxlen=200))
+    unfinished: dict[str, Span] = field(default_factory=dict)  # by name, the cells whose scan was partial
     imported: set[str] = field(default_factory=set)  # names that an `import` has bound
     tick: int = 0  # finished cells, not counting those that only asked nbmem something
-    array_free_level: int | None = None  # unexplained RAM at which a search for arrays last found none
+    cell: int | None = None  # the execution count of the running cell
+    shown: ShownFindings = field(default_factory=ShownFindings)
+    library_notes: dict[str, Any] = field(default_factory=dict)  # see `Library.unnamed_objects`
 
     def idle(self, name: str) -> int:
         """For how many finished cells the name has not been used."""

@@ -2,16 +2,142 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from nbmem.readings import DISPLAY_ONLY, ByName, Cell, Record, Result, Worker, plain
+from nbmem import blocks
+from nbmem.errors import NbmemError
 
-CPU_FIELDS = ("limit", "used", "live", "cached", "mapped", "workers", "unattributed")
-CUDA_FIELDS = (
-    *("limit", "used", "live", "cached", "fragmented", "workspace", "unattributed"),
-    *("context", "other_processes"),
-)
+Value = TypeVar("Value")
+DISPLAY_ONLY = {"display_only": True}  # marks the fields that `to_dict` leaves out
+NO_NAME = "<no name>"  # stands for outputs, tracebacks and whatever else holds memory unnamed
+ROLES = ("weights", "gradients", "optimizer_state", "activations", "other")
+
+
+class ByName(Mapping[str, Value]):
+    """A read-only dict."""
+
+    def __init__(self, items: Mapping[str, Value] | None = None) -> None:
+        self._items = dict(items or {})
+
+    def __getitem__(self, name: str) -> Value:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def _json_ready(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return {key: _json_ready(item) for key, item in value.items()}
+    return [_json_ready(item) for item in value] if isinstance(value, tuple) else value
+
+
+class Record:
+    def to_dict(self) -> dict[str, Any]:
+        """The same data, ready for `json.dumps`."""
+        assert is_dataclass(self)
+        return {f.name: _json_ready(getattr(self, f.name)) for f in fields(self) if not f.metadata}
+
+
+class Result(Record):
+    """A record that displays itself."""
+
+    def __repr__(self) -> str:
+        return blocks.as_text(blocks.layout(self))
+
+    def __str__(self) -> str:
+        self._note_shown()
+        return repr(self)
+
+    def _note_shown(self) -> None:
+        """It is being printed or displayed, so its findings' numbers are now those on the user's screen."""
+        for finding in getattr(self, "findings", ()):
+            finding._note_shown()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return blocks.as_html(blocks.layout(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as `.json`, or as one self-contained `.html` file."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() == ".json":
+            text = json.dumps(self.to_dict(), indent=1)
+        elif file.suffix.lower() in (".html", ".htm"):
+            text = blocks.as_page(blocks.layout(self))
+        else:
+            raise NbmemError(f"nbmem does not save a file like {path}. End its name in .html or .json.")
+        try:
+            file.write_text(text + "\n", encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise NbmemError(f"Cannot write {path} ({error.strerror}). Choose another place.") from None
+
+
+class ShownFindings:
+    """The findings that a session showed last, so that `%memclean 2` means the 2 on the user's screen."""
+
+    def __init__(self) -> None:
+        self.by_number: dict[int, Finding] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShownFindings, ()  # A pickled result does not take its session along.
+
+    def get(self, number: int) -> Finding:
+        if number not in self.by_number:
+            raise NbmemError(f"No finding {number} has been shown. Run %memreport to list the findings.")
+        return self.by_number[number]
+
+
+@dataclass(frozen=True)
+class Worker(Record):
+    """A child process. `growth` is since it was first measured, and None if that was just now."""
+
+    pid: int
+    name: str
+    private: int
+    growth: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Cell(Result):
+    """One run. `change` and `peak` are by device, counted from the level at its `start`."""
+
+    cell: int | None
+    seconds: float
+    start: ByName[int]
+    change: ByName[int]
+    peak: ByName[int]
+    peak_at_least: tuple[str, ...] = ()  # devices whose peak was sampled, and may have been higher
+    failed: bool = False
+    source: str = ""  # the first line
+    workers: int = 0  # the most private memory that child processes were seen to have
+    # Bytes by (name, device) when it ended, for the largest names.
+    _held: Mapping[tuple[str, str], int] = field(default_factory=dict, metadata=DISPLAY_ONLY, compare=False)
+
+
+class Curve(NamedTuple):
+    """How one cell's memory moved. Each point is (seconds since its start, bytes by device)."""
+
+    cell: int | None
+    points: tuple[tuple[float, Mapping[str, int]], ...]
 
 
 @dataclass(frozen=True)
@@ -33,20 +159,21 @@ class Device(Record):
     unknown: ByName[str] = field(default_factory=ByName)
 
     def to_dict(self) -> dict[str, Any]:
-        by_type = {"cpu": CPU_FIELDS, "cuda": CUDA_FIELDS}
-        names = by_type.get(self.name.partition(":")[0], ("limit", "used", "live"))
-        return {name: getattr(self, name) for name in names}
+        """The fields that apply to a device are those with a value, or with a reason for having none."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)[1:-1]}
+        applicable = {"limit", "used", "live", *self.unknown}
+        return {name: value for name, value in values.items() if value is not None or name in applicable}
 
 
 class Fingerprint(NamedTuple):
     """The memory and the places that a finding or a holder was about when it was shown."""
 
     serials: frozenset[int]  # of its buffers; see `Births`
-    buffers: int  # how many there were: a report gives one serial to a whole crowd
+    buffers: int  # how many there were: a report gives one serial to a whole batch
     places: frozenset[str]
 
     def covers(self, later: Fingerprint) -> bool:
-        """Whether `later` is about nothing that this did not show."""
+        """Whether all the buffers and places of `later` were already in this one."""
         unseen = later.buffers - len(later.serials & self.serials)
         return unseen <= self.buffers - len(self.serials) and later.places <= self.places
 
@@ -68,7 +195,7 @@ class Holder(Record):
     _type: str = field(default="", metadata=DISPLAY_ONLY)
     _used_in: int | None = field(default=None, metadata=DISPLAY_ONLY)
     _is_weighed: bool = field(default=True, metadata=DISPLAY_ONLY, kw_only=True)
-    # Changes when the name gets a new value. None for a holder that cleanup cannot remove.
+    # This changes when the name gets a new value. It is None for a holder that cleanup cannot remove.
     _binding: tuple[int, int] | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
     _shown: Fingerprint | None = field(default=None, metadata=DISPLAY_ONLY, compare=False, repr=False)
 
@@ -86,8 +213,11 @@ class Layer(Record):
 
 @dataclass(frozen=True)
 class Action(Record):
+    """What a result remembers of an `actions.Action`. Pickles depend on this class's name."""
+
     label: str
     lossless: bool
+    _kind: str = field(default="", metadata=DISPLAY_ONLY, compare=False, repr=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,11 +241,31 @@ class Finding(Result):
     _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer
     _shown: Fingerprint | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
     _oldest: int | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)  # a buffer's serial
+    _other_actions: tuple[Action, ...] = field(default=(), metadata=DISPLAY_ONLY)
+    _shown_in: ShownFindings | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
+
+    @property
+    def actions(self) -> tuple[Action, ...]:
+        """All the ways to free it, of which `action` is the first."""
+        return (self.action, *self._other_actions) if self.action else ()
+
+    def _choose(self, position: int) -> Finding:
+        """The same finding, for a cleanup that takes this one of its actions. Only the first can be safe."""
+        return replace(self, action=self.actions[position], safe=False) if position else self
+
+    def _note_shown(self) -> None:
+        if self._shown_in:
+            self._shown_in.by_number[self.number] = self
 
     @property
     def _identity(self) -> tuple[str, str, int | None]:
         """Stays the same from one report to the next, for as long as it is about the same memory."""
         return self.kind, self._subject, self._oldest
+
+
+def numbered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    ordered = sorted(findings, key=lambda finding: -finding.bytes)
+    return tuple(replace(finding, number=number) for number, finding in enumerate(ordered, 1))
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,8 +277,18 @@ class Report(Result):
     findings: tuple[Finding, ...]
     workers: tuple[Worker, ...] = ()
     notes: tuple[str, ...] = ()
-    partial: bool = False  # the walk ran past its budget
+    partial: bool = False  # The walk ran past its budget.
     _from_file: bool = field(default=False, metadata=DISPLAY_ONLY)
+    _shown_in: ShownFindings | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
+
+    def _in(self, shown: ShownFindings) -> Report:
+        """The same report, which tells `shown` when it or one of its findings is displayed."""
+        findings = tuple(replace(finding, _shown_in=shown) for finding in self.findings)
+        return replace(self, findings=findings, _shown_in=shown)
+
+    def _note_shown(self) -> None:
+        if self._shown_in:
+            self._shown_in.by_number = {finding.number: finding for finding in self.findings}
 
     def to_dict(self) -> dict[str, Any]:
         unknown = {name: dict(device.unknown) for name, device in self.devices.items() if device.unknown}
@@ -142,7 +302,7 @@ class HoldingPath(Record):
     path: str
     holder: str
     frees: ByName[int]
-    shares_only: bool = False  # it leads to some of the object's buffers, not to the object
+    shares_only: bool = False  # It leads to some of the object's buffers, and not to the object.
 
 
 @dataclass(frozen=True, repr=False)
@@ -196,7 +356,7 @@ class Tracked(Result):
     notes: tuple[str, ...] = ()
     lines: tuple[SourceLine, ...] = ()
     repeats: Repeats | None = None
-    removed: Cleanup | None = None  # by a scope
+    removed: Cleanup | None = None  # what `--scope` removed afterwards
     _is_partial: bool = field(default=False, metadata=DISPLAY_ONLY)
 
 
@@ -212,7 +372,7 @@ class Cleanup(Result):
     notes: tuple[str, ...] = ()
     saved: int | None = None  # bytes written for undo; None if there is nothing to undo
     dry_run: bool = False
-    _is_partial: bool = field(default=False, metadata=DISPLAY_ONLY)  # then `freed` may be too low
+    _is_partial: bool = field(default=False, metadata=DISPLAY_ONLY)  # If so, `freed` may be too low.
 
 
 @dataclass(frozen=True, repr=False)
@@ -253,9 +413,6 @@ class OutOfMemory(Result):
     modules: tuple[Layer, ...]
     workers: tuple[Worker, ...]
     _in_traceback: int = field(default=0, metadata=DISPLAY_ONLY)
-
-
-ROLES = ("weights", "gradients", "optimizer_state", "activations", "other")
 
 
 class Formula(NamedTuple):
@@ -299,4 +456,4 @@ class Fit(Result):
         return tuple((each, self.peak_for(each)) for each in sorted(sizes))
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "peak": self.peak_for(self.batch_size), "curve": plain(self.curve)}
+        return {**super().to_dict(), "peak": self.peak_for(self.batch_size), "curve": _json_ready(self.curve)}

@@ -1,91 +1,129 @@
-"""nbmem's state in this process."""
+"""nbmem's state in this process, and what the API, the magics and the panel can ask of it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
 
-from nbmem.adapters.scope import Scope
-from nbmem.heap import inert
+from nbmem import cleaning, reports
+from nbmem.analysis import Snapshot
+from nbmem.analysis.scan import Purpose, Scope
+from nbmem.cleaning import CleanupRequest
+from nbmem.cleaning.store import ShowProgress, UndoStore, print_progress
+from nbmem.devices import registry as backends
+from nbmem.devices.host.limits import Ram
+from nbmem.errors import Faults, NbmemError
+from nbmem.guard import Guard
+from nbmem.heap import safe_access
+from nbmem.heap.frames import clearing_frames
 from nbmem.history import History
-from nbmem.meters import cuda, host
-from nbmem.meters.pressure import CHOSEN, Line, Pressure, nearest_that_kills
-from nbmem.meters.workers import Workers
+from nbmem.libraries.registry import reading_the_heap
+from nbmem.records import Cleanup, Explanation, Fit, Report, Undo
 from nbmem.settings import Nbmem
-from nbmem.wording import parse_limit
+from nbmem.tracking import CellTracker
+from nbmem.wording import size
 
-if TYPE_CHECKING:
-    from nbmem.cleaning.store import UndoStore
-    from nbmem.operations import Operations
+_UNDO_ROOM_PERCENT = 98  # An undo that needs more of the free RAM is risky, so the guard stays on for it.
+_NOTABLE_LEAK_SHARE = 1 / 20  # Leaks under this share of the room barely change the batch size that fits.
 
 
 class Session:
     def __init__(self) -> None:
-        self.history = History()
-        self.settings = Nbmem()
-        self.shell: Any = None  # set while the extension is loaded
-        self.before_look: Callable[[], None] = lambda: None  # lets cell tracking catch up
-        self.cell: int | None = None  # the execution count of the running cell
-        self.looks = self.cleanups = 0
-        self.removed: dict[str, tuple[int | None, int]] = {}  # by name: the cell and the cleanup's number
-        self.workers = Workers()
-        self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        # While the extension is loaded, this turns a fault of nbmem's into one warning.
-        self.guarded: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        self.in_flight: dict[str, Any] = {}
+        self.store = UndoStore()  # It outlasts a reload, so that `%reload_ext` never costs the user an undo.
+        self.in_flight: dict[str, Any] = {}  # See `Scope`.
+        self.snapshots_taken = 0
+        self.guard: Guard | None = None
+        self.reset(None, Nbmem())
 
-    @cached_property
-    def ask(self) -> Operations:
-        """Most of nbmem is imported only here, when it is first asked something."""
-        from nbmem.operations import Operations
-
-        return Operations(self)
-
-    @cached_property
-    def pressure(self) -> Pressure:
-        return Pressure()
-
-    @cached_property
-    def store(self) -> UndoStore:
-        from nbmem.cleaning.store import UndoStore
-
-        return UndoStore()
-
-    @property
-    def has_saved_copies(self) -> bool:
-        return "store" in vars(self) and bool(self.store.stack)
+    def reset(self, shell: Any, settings: Nbmem) -> None:
+        """Start a new history, in a notebook or with no `shell` in a script."""
+        if self.guard:
+            with self.faults.contained(self.guard.job):
+                self.guard.close()
+        self.shell, self.settings = shell, settings
+        self.history, self.ram = History(), Ram(settings)
+        self.faults: Faults = Faults(in_notebook=shell is not None)
+        self.tracker, self.guard = CellTracker(self.history, self.ram), None
+        if shell is not None:
+            with self.faults.contained("load"):
+                self.guard = Guard(shell, settings, self.ram, self.history, self.faults, self.scope)
 
     def scope(self) -> Scope:
-        get_ipython = inert.loaded("IPython.core.getipython", "get_ipython")
-        scope = Scope.of(self.shell or (get_ipython and get_ipython()))
-        scope.extra, scope.in_flight = (
-            list(self.store.entries() if self.has_saved_copies else ()),
-            self.in_flight,
-        )
-        return scope
+        get_ipython = safe_access.loaded("IPython.core.getipython", "get_ipython")
+        shell = self.shell or (get_ipython and get_ipython())
+        return Scope.of(shell, list(self.store.entries()), self.in_flight)
 
-    def lines(self, own: int | None = None) -> list[Line]:
-        """The lines at which RAM runs out, nearest first. `own` is this process's use, with its workers'."""
-        setting = self.settings.guard
-        chosen = (
-            None if setting in ("on", "off") else parse_limit(setting, host.limit() if "%" in setting else 0)
-        )
-        own = host.anonymous() + self.workers.estimate(patience=0) if own is None else own
-        return self.pressure.lines(own, chosen)
+    def unguarded(self) -> AbstractContextManager[None]:
+        """Pause the guard: near the RAM limit, the user needs nbmem's own work in order to free memory."""
+        return self.guard.paused_for_nbmem() if self.guard else contextlib.nullcontext()
 
-    def ram_left(self) -> int:
-        """What nbmem's own work must fit in. A `%memguard` limit that usage is far beyond cannot be real."""
-        lines = (line for line in self.lines() if line.name != CHOSEN or -line.room < line.limit // 4)
-        return nearest_that_kills(lines).room
+    def catch_up(self) -> None:
+        """Record what the running cell has done so far."""
+        if self.shell is not None:
+            with self.faults.contained("date new buffers"):
+                self.tracker.catch_up(self.scope())
 
-    def room(self, device: str) -> int | None:
-        if device == "cpu":
-            return self.lines()[0].room
-        index = int(device.removeprefix("cuda:")) if device.startswith("cuda:") else -1
-        counters = cuda.counters().get(index)
-        return counters and cuda.properties(index)[0] - counters.allocated
+    @contextlib.contextmanager
+    def snapshot(self, purpose: Purpose = Purpose()) -> Iterator[Snapshot]:  # noqa: B008 - it is immutable
+        """Inside the block, bind nothing that refers to live objects: hand the snapshot to a function."""
+        with self.unguarded():
+            self.catch_up()
+            self.snapshots_taken += 1
+            with clearing_frames(), reading_the_heap():
+                snapshot = Snapshot(self.scope(), self.history, self.settings, self.ram, purpose)
+                with contextlib.closing(snapshot):
+                    yield snapshot
+
+    def report(self) -> Report:
+        with self.snapshot(Purpose(batches=True)) as snapshot:
+            return reports.report(snapshot)
+
+    def why(self, subject: list[object], title: str = "", own_references: int = 0) -> Explanation:
+        with self.snapshot(Purpose(subject=subject, own_references=own_references)) as snapshot:
+            return reports.why_subject(snapshot, title)
+
+    def cleanup(self, request: CleanupRequest, progress: ShowProgress = print_progress) -> Cleanup:
+        """`%memclean`. The snapshot holds every object, so what was freed is measured after it is closed."""
+        before = backends.usage()
+        with self.snapshot(Purpose(to_remove=request.names_to_remove())) as snapshot:
+            started = cleaning.start(snapshot, self.store, request, progress)
+        return started.finish(self.store, before)
+
+    def release_undo_leftovers(self) -> None:
+        """After a cell: if it dropped something that undo refers to, move that to disk as well."""
+        if not self.store.stack:
+            return
+        dropped = (each for each in self.history.dropped_names if each.cell == self.history.cell)
+        serials = {n for each in dropped if each.deleted or each.value.role for n in each.value.serials}
+        if self.store.recount_references() or any(serials & saved.serials for saved in self.store.stack):
+            with contextlib.suppress(NbmemError):  # Then it stays in memory, and `%memreport` says so.
+                with self.snapshot(Purpose(to_remove=())) as snapshot:
+                    has_moved = cleaning.move_undo_leftovers_to_disk(snapshot, self.store)
+                if has_moved:
+                    cleaning.collect()
+                self.store.recount_references()
+
+    def undo(self, progress: ShowProgress = print_progress) -> Undo:
+        with clearing_frames():
+            room = self.ram.limits()[0].room * _UNDO_ROOM_PERCENT // 100
+            return self.store.undo(self.scope().namespace, room, self.unguarded, progress)
+
+    def fit(
+        self, step: Callable[[int], object], name: str, namespace: dict[str, Any], roots: list[object]
+    ) -> Fit:
+        from nbmem import fitting  # It imports torch.
+
+        cleaning.collect()
+        found = fitting.fit(step, name, namespace, roots, self.ram, self.settings.undo_folder, self.unguarded)
+        safe = (each for each in self.report().findings if each.safe and each.verdict != "cache")
+        leaked = sum(each.bytes for each in safe if each.device == found.device)
+        if leaked <= _NOTABLE_LEAK_SHARE * found.room:
+            return found
+        note = f"`%memclean` would free another {size(leaked)}. Run it, and ask again for a larger answer."
+        return replace(found, notes=(note, *found.notes))
 
 
 session = Session()

@@ -88,3 +88,8 @@ def code(words: Iterable[str]) -> str:
 
 def device_name(device: str) -> str:
     return "RAM" if device == "cpu" else device
+
+
+def holding(holders: list[str], word: str = "hold") -> str:
+    """'`a` holds', or '`a` and `b` hold'."""
+    return f"{code(holders)} {word}{'' if len(set(holders)) > 1 else 's'}"

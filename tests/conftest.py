@@ -20,7 +20,7 @@ def pytest_itemcollected(item):
     if not is_quick:
         item.add_marker(pytest.mark.slow)
     is_first_case = not hasattr(item, "callspec") or not any(item.callspec.indices.values())
-    if is_quick or (is_first_case and name.startswith(PINS)):
+    if is_first_case and (is_quick or name.startswith(PINS)):
         item.add_marker(pytest.mark.pins)
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import nbmem
+from nbmem.devices.registry import BACKENDS
+from nbmem.rules.registry import RULES
 from support.kernel import Kernel
 from support.selections import PINS, QUICK, SLOW_UNITS
 
@@ -86,14 +88,10 @@ def test_the_reference_has_every_public_name():
 
 
 def test_every_kind_of_finding_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "nbmem" / "findings").glob("*.py"))
-    lines = re.findall(r"\bkind ?= ?(\".*)", source)
-    kinds = {kind for line in lines for kind in re.findall(r'"([a-z-]+)"', line)}
-    assert kinds == set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs" / "findings.md").read_text(), re.M)) - {
-        "leak",
-        "suspect",
-        "cache",
-    }
+    kinds = {kind for rule in RULES for kind in rule.kinds}
+    kinds |= {kind for backend in BACKENDS for kind in backend.cache_kinds}
+    tables = (ROOT / "docs" / "findings.md").read_text().partition("| Kind |")[2]
+    assert kinds == set(re.findall(r"^\| `([a-z-]+)`", tables, re.M))
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import copy
-import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from nbmem.actions.restores import IntoContainer, IntoGradient, IntoSlot, IntoUnderscore, Restore
-from nbmem.adapters import arrays, freed_graphs, swapping, tensors
-from nbmem.adapters.inventory import Inventory
-from nbmem.adapters.scope import UNDERSCORES
-from nbmem.heap import inert
-from nbmem.heap.owners import Kind
+from nbmem.actions import (
+    GRAPHS,
+    TRACEBACK,
+    Change,
+    IntoContainer,
+    IntoGradient,
+    IntoSlot,
+    IntoUnderscore,
+    Restore,
+)
+from nbmem.analysis import Snapshot
+from nbmem.heap import BufferBatch, Cut, Kind, Root, safe_access
 from nbmem.heap.slots import MISSING, Slot
-from nbmem.heap.terms import Crowd, Cut, Root
-
-GRAPHS, TRACEBACK = "the autograd graphs", "the traceback"
-
-
-@dataclass(eq=False)
-class Change:
-    cut: Cut
-    apply: Callable[[], object]
-    restores: list[Restore] = field(default_factory=list)
-    allocates: dict[str, int] = field(default_factory=dict)  # for copies, by device
-    loses: str = ""  # what it drops that undo cannot put back
+from nbmem.libraries import numpy as arrays
+from nbmem.libraries import pandas as tables
+from nbmem.libraries.ipython import UNDERSCORES
+from nbmem.libraries.torch import autograd, tensors
 
 
 def drop_root(root: Root) -> Change:
@@ -38,15 +35,13 @@ def drop_root(root: Root) -> Change:
     if kind is Kind.TRACEBACK:
         # IPython and pdb ask whether `sys.last_traceback` exists, and expect their own attributes to.
         is_sys = slot.container is vars(sys)
-        return Change(cut, _forget_last_error if is_sys else functools.partial(_blank, slot), loses=TRACEBACK)
-    quiet = kind is Kind.UNDO or (kind is Kind.HISTORY and root.path != root.owner.name)
-    if kind is Kind.HISTORY and root.path in UNDERSCORES:
-        return Change(cut, functools.partial(_remove, slot), [IntoUnderscore(root.path, slot.read(), quiet)])
-    if kind is Kind.HISTORY and slot.key in (*UNDERSCORES, "result"):  # IPython expects these to exist
-        return Change(cut, functools.partial(_blank, slot), [] if quiet else [Restore("output", slot.read())])
-    return Change(
-        cut, functools.partial(_remove, slot), [IntoSlot(root.path, slot.read(), slot, True, quiet)]
-    )
+        return Change(cut, _forget_last_error if is_sys else partial(_blank, slot), loses=TRACEBACK)
+    quiet = kind is Kind.UNDO or (kind is Kind.OUTPUT and root.path != root.owner.name)
+    if kind is Kind.OUTPUT and root.path in UNDERSCORES:
+        return Change(cut, partial(_remove, slot), [IntoUnderscore(root.path, slot.read(), quiet)])
+    if kind is Kind.OUTPUT and slot.key in (*UNDERSCORES, "result"):  # IPython expects these to exist.
+        return Change(cut, partial(_blank, slot), [] if quiet else [Restore("output", slot.read())])
+    return Change(cut, partial(_remove, slot), [IntoSlot(root.path, slot.read(), slot, True, quiet)])
 
 
 def _forget_last_error() -> None:
@@ -64,34 +59,30 @@ def _blank(*slots: Slot) -> None:
         slot.write(None)
 
 
-def slots_of(inventory: Inventory, parent: int, child: int) -> list[Slot] | None:
+def _slots_of(snapshot: Snapshot, parent: int, child: int) -> list[Slot] | None:
     """Where `parent` holds `child`, or None if one of those places cannot be changed."""
-    slots = [slot for _, slot in inventory.snapshot.paths.steps(parent, child)]
+    slots = [slot for _, slot in snapshot.paths.steps(parent, child)]
     return None if None in slots else [slot for slot in slots if slot]
 
 
-def blank_edge(
-    inventory: Inventory, parent: int, child: int, label: str, quiet: bool = False
-) -> Change | None:
+def blank_edge(snapshot: Snapshot, parent: int, child: int, label: str, quiet: bool = False) -> Change | None:
     """Put None where `parent` holds `child`."""
-    slots = slots_of(inventory, parent, child)
+    slots = _slots_of(snapshot, parent, child)
     if slots is None:
         return None
-    restores: list[Restore] = [
-        IntoSlot(label, inventory.objects[child], slot, False, quiet) for slot in slots
-    ]
-    return Change(Cut(edges=frozenset([(parent, child)])), functools.partial(_blank, *slots), restores)
+    restores: list[Restore] = [IntoSlot(label, snapshot.objects[child], slot, False, quiet) for slot in slots]
+    return Change(Cut.of_edges([(parent, child)]), partial(_blank, *slots), restores)
 
 
 def replace(
-    inventory: Inventory, node: int, make: Callable[[], Any], kept: Collection[int], label: str | None = None
+    snapshot: Snapshot, node: int, make: Callable[[], Any], kept: Collection[int], label: str | None = None
 ) -> Change | None:
     """Put a new object, holding `kept`, wherever the user has `node`. With a `label`, undo reverts it."""
-    heap = inventory.heap
+    heap, objects = snapshot.heap, snapshot.objects
     roots = [root for root in heap.roots_at.get(node, ()) if root.owner.kind is Kind.NAME and root.slot]
     slots, edges = [root.slot for root in roots if root.slot], set()
     for parent in set(heap.parents[node]):
-        if found := slots_of(inventory, parent, node):
+        if found := _slots_of(snapshot, parent, node):
             slots += found
             edges.add((parent, node))
     if not slots:
@@ -100,82 +91,77 @@ def replace(
     def apply() -> None:
         new = make()
         for slot in slots:
-            if slot.read() is inventory.objects[node]:
+            if slot.read() is snapshot.objects[node]:
                 slot.write(new)
 
-    restores: list[Restore] = [
-        IntoSlot(label, inventory.objects[node], slot, False) for slot in slots if label
-    ]
+    restores: list[Restore] = [IntoSlot(label, objects[node], slot, False) for slot in slots if label]
     return Change(Cut(frozenset(roots), frozenset(edges), frozenset(kept)), apply, restores)
 
 
-def thin_tuple(inventory: Inventory, node: int, children: Collection[int], label: str) -> Change | None:
+def blank_in_tuple(snapshot: Snapshot, node: int, children: Collection[int], label: str) -> Change | None:
     """Replace a tuple by one that has None in place of `children`."""
-    old, dropped = inventory.objects[node], {id(inventory.objects[child]) for child in children}
+    old, dropped = snapshot.objects[node], {id(snapshot.objects[child]) for child in children}
     items = [None if id(item) in dropped else item for item in tuple.__iter__(old)]
-    kept = set(inventory.heap.kids[node]).difference(children)
-    return replace(inventory, node, lambda: tuple.__new__(type(old), items), kept, label)
+    kept = set(snapshot.heap.kids[node]).difference(children)
+    return replace(snapshot, node, lambda: tuple.__new__(type(old), items), kept, label)
 
 
-def remove_items(inventory: Inventory, node: int, label: str, only: Collection[int] | None = None) -> Change:
+def remove_items(snapshot: Snapshot, node: int, only: Collection[int] | None = None) -> Change:
     """Take everything, or `only` some children, out of a list, deque, set or dict."""
-    container = inventory.objects[node]
-    is_dict = inert.is_a(container, dict)
-    base: Any = next(cls for cls in (dict, list, deque, set) if inert.is_a(container, cls))
+    container = snapshot.objects[node]
+    is_dict = safe_access.is_a(container, dict)
+    base: Any = next(cls for cls in (dict, list, deque, set) if safe_access.is_a(container, cls))
     pairs = list(dict.items(container) if is_dict else enumerate(base.__iter__(container)))
-    wanted = None if only is None else {id(inventory.objects[child]) for child in only}
+    wanted = None if only is None else {id(snapshot.objects[child]) for child in only}
     gone = [(key, item) for key, item in pairs if wanted is None or id(item) in wanted]
-    children = inventory.nodes(
-        obj for pair in gone for obj in (pair if is_dict and only is None else pair[1:])
-    )
+    with_keys = is_dict and only is None
+    children = snapshot.nodes(obj for pair in gone for obj in (pair if with_keys else pair[1:]))
     if only is None:
-        children.update(kid for kid in inventory.heap.kids[node] if type(inventory.objects[kid]) is Crowd)
+        children.update(kid for kid in snapshot.heap.kids[node] if type(snapshot.objects[kid]) is BufferBatch)
 
     def apply() -> None:
         if len(gone) == len(pairs) == base.__len__(container):
             container.clear()
             return
-        for key, item in reversed(gone):  # only what was saved, since something may have added more by now
+        for key, item in reversed(gone):  # Items that have been added since were not saved, so they stay.
             if base is set:
                 container.discard(item)
             elif (slot := Slot(container, key)).read() is item:
                 slot.delete()
 
-    edges = frozenset((node, child) for child in children)
-    return Change(
-        Cut(edges=edges), apply, [IntoContainer(label, gone, container, [key for key, _ in pairs if is_dict])]
-    )
+    restore = IntoContainer(snapshot.paths.to(node), gone, container, [key for key, _ in pairs if is_dict])
+    return Change(Cut.of_edges((node, child) for child in children), apply, [restore])
 
 
-def drop_gradient(inventory: Inventory, parameter: int, label: str | None) -> Change:
-    """With a `label`, undo brings it back."""
-    tensor = inventory.objects[parameter]
+def drop_gradient(snapshot: Snapshot, parameter: int, label: str | None) -> Change:
+    """Set a parameter's `.grad` to None. With a `label`, undo brings it back."""
+    tensor = snapshot.objects[parameter]
     gradient = tensors.grad(tensor)
-    edges = frozenset((parameter, node) for node in inventory.nodes([gradient]))
+    cut = Cut.of_edges((parameter, node) for node in snapshot.nodes([gradient]))
     restores: list[Restore] = [IntoGradient(label, gradient, tensor)] if label else []
-    drop = functools.partial(setattr, tensor, "grad", None)
-    return Change(Cut(edges=edges), drop, restores, loses="" if label else "the gradients")
+    drop = partial(setattr, tensor, "grad", None)
+    return Change(cut, drop, restores, loses="" if label else "the gradients")
 
 
-def stand_alone(
-    inventory: Inventory,
+def make_independent(
+    snapshot: Snapshot,
     node: int,
     copy_values: bool,
     device: Any = None,
     then: Callable[[Any], object] = id,
 ) -> Change | None:
-    """Give a tensor the same values with no graph and no base, and `then` pass it on.
+    """Give a tensor the same values with no graph and no base, and call `then` with the result.
 
-    `copy_values` lets go of its storage too.
+    With `copy_values` it gets a new storage too, on `device` if that is given.
     """
-    heap, tensor = inventory.heap, inventory.objects[node]
-    base = tensors.field(tensor, "_base")
-    links = inventory.nodes([base, tensors.grad_fn(tensor)])
-    storages = {kid for kid in heap.kids[node] if kid in inventory.storages}
+    heap, tensor = snapshot.heap, snapshot.objects[node]
+    base = tensors.base_of(tensor)
+    links = snapshot.nodes([base, tensors.grad_fn(tensor)])
+    storages = {kid for kid in heap.kids[node] if kid in snapshot.storages}
     loses = "" if tensors.grad_fn(tensor) is None else GRAPHS
     if base is None and not copy_values:
-        edges = frozenset((node, link) for link in links)
-        return Change(Cut(edges=edges), lambda: then(tensors.field(tensor, "detach_")()), loses=loses)
+        cut = Cut.of_edges((node, link) for link in links)
+        return Change(cut, lambda: then(tensors.field(tensor, "detach_")()), loses=loses)
 
     def make() -> Any:
         detached = tensors.field(tensor, "detach")()
@@ -183,40 +169,38 @@ def stand_alone(
         then(detached)
         return detached
 
-    if swapping.can_swap(tensor):  # it keeps its identity, so this works inside tuples and closures too
-        edges = frozenset((node, kid) for kid in links | (storages if copy_values else set()))
-        change: Change | None = Change(Cut(edges=edges), lambda: swapping.swap(tensor, make()))
+    if tensors.can_swap(tensor):  # It keeps its identity, so this works inside tuples and closures too.
+        cut = Cut.of_edges((node, kid) for kid in links | (storages if copy_values else set()))
+        change: Change | None = Change(cut, lambda: tensors.swap(tensor, make()))
     else:
-        change = replace(inventory, node, make, () if copy_values else storages)
+        change = replace(snapshot, node, make, () if copy_values else storages)
     if change:
         target = tensors.device_name(device or tensors.field(tensor, "device"))
         change.allocates, change.loses = {target: tensors.shown_bytes(tensor)} if copy_values else {}, loses
     return change
 
 
-def free_graph(inventory: Inventory, node: int, is_spent: bool) -> Change | None:
+def free_graph(snapshot: Snapshot, node: int, is_spent: bool) -> Change | None:
     """Like a detach, but a later backward through the tensor says that its graph is gone."""
     state = {"raises": True} if is_spent else {}
-    change = stand_alone(inventory, node, False, then=lambda tensor: freed_graphs.mark(tensor, state))
+    change = make_independent(snapshot, node, False, then=lambda new: autograd.mark_graph_freed(new, state))
     if change and is_spent:
-        change.loses = ""  # a backward raises with the graph as it does without
+        change.loses = ""  # A backward would have raised anyway.
     elif change:
         # Undo brings back the weights, which would then miss their gradients.
         change.restores.append(IntoSlot("", True, Slot(state, "raises"), was_deleted=True, quiet=True))
     return change
 
 
-def copy_array(inventory: Inventory, node: int, frame: int | None) -> Change | None:
-    """Replace a view by a copy. `frame` is the pandas object that it belongs to, if any."""
-    view = inventory.objects[node]
-    shown = inventory.nodes(item for _, item in arrays.elements(view))
-    if frame is None:
-        change = replace(inventory, node, lambda: copy.copy(view), shown)
+def copy_array(snapshot: Snapshot, node: int, table: int | None) -> Change | None:
+    """Replace a view by a copy. `table` is the pandas object that it belongs to, if any."""
+    view = snapshot.objects[node]
+    items = snapshot.nodes(item for _, item in arrays.elements(view))
+    if table is None:
+        change = replace(snapshot, node, lambda: copy.copy(view), items)
     else:
-        edges = frozenset((parent, node) for parent in inventory.heap.parents[node])
-        change = Change(
-            Cut(edges=edges, kept=frozenset(shown)), lambda: arrays.unshare(inventory.objects[frame])
-        )
+        cut = Cut(edges=frozenset((p, node) for p in snapshot.heap.parents[node]), kept=frozenset(items))
+        change = Change(cut, lambda: tables.unshare(snapshot.objects[table]))
     if change:
         change.allocates = {"cpu": arrays.field(view, "nbytes")}
     return change
@@ -224,4 +208,4 @@ def copy_array(inventory: Inventory, node: int, frame: int | None) -> Change | N
 
 def call(function: Callable[[], object], parent: int, children: Collection[int], loses: str) -> Change:
     """Have an object let go of `children` in its own way, which undo cannot reverse."""
-    return Change(Cut(edges=frozenset((parent, child) for child in children)), function, loses=loses)
+    return Change(Cut.of_edges((parent, child) for child in children), function, loses=loses)

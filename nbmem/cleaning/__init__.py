@@ -1,1 +1,154 @@
-"""Cleanup: plan, save for undo, apply, weigh."""
+"""A cleanup: plan, save for undo, apply, and measure what was freed.
+
+`plan` turns the user's targets into changes, and predicts what they free. It leaves alone what a `running`
+thread is using. `selection` decides which of the dying objects (those that the changes free) go to disk,
+`saving` pickles those, and `store` keeps the files as a stack for undo. Nothing is changed until the save has
+succeeded.
+
+The objects only die once the snapshot is closed, so `Session.cleanup` calls `start` inside the snapshot and
+`Started.finish` after it.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nbmem.analysis import Snapshot
+from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers
+from nbmem.cleaning.store import ShowProgress, UndoStore, print_progress
+from nbmem.devices import Usage
+from nbmem.devices import registry as backends
+from nbmem.errors import brief, uninterrupted
+from nbmem.heap.graph import Heap
+from nbmem.records import ByName, Cleanup, Finding
+
+_MOST_COLLECTIONS = 5  # Through C++, one collection can release the last reference to another cycle.
+
+
+class CleanupRequest(NamedTuple):
+    """With no `targets`, it asks for the safe findings."""
+
+    targets: Sequence[Target] = ()
+    stale: bool = False
+    dry_run: bool = False
+    undo: bool = True
+    announce: Callable[[str], None] | None = None  # It gets the notes before anything is removed.
+
+    def names_to_remove(self) -> list[str]:
+        """As far as they are known before a snapshot, which does not include those of findings."""
+        if not self.targets:
+            return ["sys.last_traceback"]
+        named = (each for each in self.targets if not isinstance(each, Finding))
+        return [each if isinstance(each, str) else each.name for each in named]
+
+
+def start(snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progress: ShowProgress) -> Started:
+    """Plan, and unless it is a dry run, save and apply the changes."""
+    plan = make_plan(snapshot, request.targets, request.stale, request.undo)
+    if plan.refusal:
+        raise plan.refusal
+    while request.announce and not request.dry_run and plan.notes:
+        request.announce(plan.notes.pop(0))
+    result = _dry_run_result(snapshot, plan)
+    if request.dry_run:
+        return Started(result, snapshot.heap, plan.allocates)
+    store.cleanups += 1
+    saved_bytes, problems = _save_and_apply(snapshot, store, plan, progress)
+    result = replace(result, saved=saved_bytes, notes=(*result.notes, *problems), dry_run=False)
+    return Started(result, snapshot.heap, plan.allocates)
+
+
+class Started:
+    """A cleanup whose changes are made. It refers to no object of the user's.
+
+    It watches every buffer through a weak reference, so that what was freed is observed and not computed.
+    """
+
+    def __init__(self, result: Cleanup, heap: Heap, allocated: Counter[str]) -> None:
+        self._result, self._allocated = result, allocated
+        self._dead: list[weakref.ref[object]] = []
+        watched = () if result.dry_run else heap.buffers
+        refs = {node: weakref.ref(heap.objects[node], self._dead.append) for node in watched}
+        self._buffers = {id(ref): (ref, heap.buffers[node]) for node, ref in refs.items()}
+
+    def finish(self, store: UndoStore, before: dict[str, Usage]) -> Cleanup:
+        """Collect garbage, release the caches, and measure."""
+        if self._result.dry_run:
+            return self._result
+        collect()
+        problems = backends.release_caches()
+        store.recount_references()
+        freed, now = self._freed(), backends.usage()
+        returned = {name: max(0, old.reserved - now[name].reserved) for name, old in before.items()}
+        return replace(
+            self._result,
+            freed=ByName({device: freed[device] for device in {**self._result.predicted, **+freed}}),
+            returned=ByName(returned),
+            notes=(*self._result.notes, *problems),
+        )
+
+    def _freed(self) -> Counter[str]:
+        total: Counter[str] = Counter()
+        for ref in self._dead:
+            _, buffer = self._buffers[id(ref)]
+            total[buffer.device] += buffer.nbytes * buffer.certain
+        self._buffers.clear()
+        total.subtract(self._allocated)
+        return total
+
+
+def move_undo_leftovers_to_disk(snapshot: Snapshot, store: UndoStore) -> bool:
+    """Save the objects that only the undo stack still holds, and let them go. Returns whether any moved."""
+    plan = plan_for_undo_leftovers(snapshot)
+    if plan.refusal:
+        raise plan.refusal
+    _save_and_apply(snapshot, store, plan, print_progress)
+    return bool(plan.changes)
+
+
+def _dry_run_result(snapshot: Snapshot, plan: Plan) -> Cleanup:
+    """The plan's predictions. `Started.finish` fills in what was measured."""
+    predicted = Counter(dict.fromkeys(backends.usage(), 0))
+    predicted.update(snapshot.heap.sizes(plan.buffers))
+    predicted.subtract(plan.allocates)
+    freed, returned = [snapshot.heap.buffers[node] for node in plan.buffers], {}
+    for name in predicted:
+        ledger = snapshot.ledgers.get(name)
+        here = [buffer for buffer in freed if buffer.device == name]
+        returned[name] = ledger.would_return(here, plan.allocates[name]) if ledger else None
+    nothing = ByName(dict.fromkeys(predicted, 0))
+    steps, notes = tuple(plan.steps), tuple(plan.notes)
+    result = Cleanup(steps, ByName(predicted), nothing, nothing, ByName(returned), notes)
+    return replace(result, dry_run=True, _is_partial=snapshot.is_partial)
+
+
+def _save_and_apply(
+    snapshot: Snapshot, store: UndoStore, plan: Plan, progress: ShowProgress
+) -> tuple[int | None, list[str]]:
+    """Returns the bytes that were saved, and what went wrong."""
+    saved = store.save(plan, snapshot, progress) if plan.restores else None
+    namespace, problems = snapshot.scope.namespace, []
+    old_names = set(namespace)
+    with uninterrupted():
+        number = store.push(saved, plan)
+        for change in plan.changes:
+            try:
+                change.apply()
+            except Exception as error:  # One change that fails does not hold up the others.
+                plan.allocates.subtract(change.allocates)
+                problems.append(f"One change failed and was skipped ({brief(error)}).")
+        store.removed.update(dict.fromkeys(old_names - namespace.keys(), (snapshot.history.cell, number)))
+    for reason in saved.unsaved.values() if saved else ():
+        problems.append(f"{reason[0].upper()}{reason[1:]}, so it stays in memory until `%memundo --forget`.")
+    return saved.nbytes if saved and not saved.is_supplement else None, list(dict.fromkeys(problems))
+
+
+def collect() -> None:
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            break

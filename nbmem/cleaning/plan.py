@@ -1,4 +1,4 @@
-"""From what the user asked for to changes and a prediction. A plan always comes from a fresh look."""
+"""Turns what the user asked for into changes, and predicts what they free, always from a new snapshot."""
 
 from __future__ import annotations
 
@@ -7,285 +7,272 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from nbmem import holders, wording
-from nbmem.actions import changes
-from nbmem.actions.changes import Change
-from nbmem.actions.restores import IntoSlot, Restore
+from nbmem.actions import TRACEBACK, Action, Change, IntoSlot, Restore, changes, cut_of, losses, places_of
+from nbmem.analysis import Snapshot, holders
 from nbmem.cleaning import running
-from nbmem.cleaning.rescue import rescues
-from nbmem.cleaning.selection import Selection
+from nbmem.cleaning.selection import Selection, recover_variables
 from nbmem.errors import CannotSave, NbmemError, suggestion
-from nbmem.findings.evidence import Diagnosis, Evidence, cut_of, holding, names, places_of
-from nbmem.heap import inert
-from nbmem.heap.owners import Kind, Owner
+from nbmem.heap import REMOVABLE, Cut, Kind, Owner, Root, names, safe_access
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Cut, Root
-from nbmem.heap.walk import reach
 from nbmem.records import Finding, Holder
-from nbmem.survey import Survey
+from nbmem.rules.registry import diagnose, diagnosis_for
+from nbmem.wording import holding, listing, size
 
 KEPT_FOR_UNDO = "<kept for undo>"
-_NO_NODE = -1
+_NO_NODE = -1  # A variable that holds only a number, say, has no node in the heap's graph.
+_MOST_NAMES = 6  # A step or a suggested command with more names than this is hard to read.
 _TOO_MANY = "there are too many objects to save in the time and memory that a walk may take"
 Target = str | Finding | Holder
 
 
 @dataclass
 class Plan:
-    steps: list[str] = field(default_factory=list)
+    """What a cleanup would do. Making one changes nothing."""
+
+    steps: list[str] = field(default_factory=list)  # the actions' labels, for the user
     notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
-    restores: list[Restore] = field(default_factory=list)
-    doomed: set[int] = field(default_factory=set)
-    saved: set[int] = field(default_factory=set)  # nodes that undo needs
-    buffers: set[int] = field(default_factory=set)  # those that it frees
-    allocates: Counter[str] = field(default_factory=Counter)
+    restores: list[Restore] = field(default_factory=list)  # what undo would put back
+    dying: set[int] = field(default_factory=set)  # the nodes that the changes free
+    saved: set[int] = field(default_factory=set)  # the nodes that undo needs
+    buffers: set[int] = field(default_factory=set)  # the buffers that it frees, garbage included
+    allocates: Counter[str] = field(default_factory=Counter)  # bytes of new copies, by device
     jobs: list[running.Job] = field(default_factory=list)
     refusal: NbmemError | None = None  # why it must not be carried out
-    is_irreversible: bool = False  # undo was wanted, but it changes nothing that can be put back
+    is_irreversible: bool = False  # Undo was wanted, but none of the changes can be put back.
 
-    def add(self, diagnosis: Diagnosis) -> None:
-        if job := running.conflict(self.jobs, diagnosis.changes):
-            self.notes.append(f"{diagnosis.action}: left alone, since {job} may be using it.")
+    def add(self, action: Action) -> None:
+        if job := running.conflict(self.jobs, action.changes):
+            self.notes.append(f"{action.label}: left alone, since {job} may be using it.")
             return
-        if diagnosis.action not in self.steps:
-            self.steps.append(diagnosis.action)
-        self.changes += diagnosis.changes
+        if action.label not in self.steps:
+            self.steps.append(action.label)
+        self.changes += action.changes
+
+    def cut(self, kept: Iterable[int] = ()) -> Cut:
+        """The references that the changes remove from the heap's graph, with `kept` nodes staying alive."""
+        cut = cut_of(self.changes)
+        roots = frozenset(root for root in cut.roots if root.node != _NO_NODE)
+        return Cut(roots, cut.edges, cut.kept.union(kept))
 
 
-def make_plan(survey: Survey, targets: Sequence[Target], stale: bool, undo: bool) -> Plan:
-    evidence = survey.evidence
-    plan = Plan(jobs=running.jobs(evidence))
-    if evidence.snapshot.is_partial and (stale or not targets):
-        _add_what_a_partial_walk_allows(plan, survey, undo)
-    for diagnosis in survey.diagnoses if stale or not targets else ():
-        if diagnosis.action and (diagnosis.safe or (stale and diagnosis.stale and diagnosis.changes)):
-            plan.add(diagnosis)
-    for finding in targets:
-        if isinstance(finding, Finding):
-            _add_finding(plan, survey, finding)
+def make_plan(snapshot: Snapshot, targets: Sequence[Target], stale: bool = False, undo: bool = True) -> Plan:
+    plan = Plan(jobs=running.jobs(snapshot))
+    takes_safe = stale or not targets
+    if snapshot.is_partial and takes_safe:
+        _add_what_a_partial_walk_allows(plan, snapshot, undo)
+    for diagnosis in diagnose(snapshot) if takes_safe else ():
+        if diagnosis.actions and (diagnosis.safe or (stale and diagnosis.stale)):
+            plan.add(diagnosis.actions[0])
+    for target in targets:
+        if isinstance(target, Finding):
+            _add_finding(plan, snapshot, target)
     removed = [target for target in dict.fromkeys(targets) if isinstance(target, str)]
-    removed += [row.name for row in targets if isinstance(row, Holder) and _is_as_shown(plan, evidence, row)]
+    removed += [row.name for row in targets if isinstance(row, Holder) and _is_as_shown(plan, snapshot, row)]
     if removed:
-        _add_names(plan, evidence, removed)
-    _predict(plan, evidence, undo)
+        _add_names(plan, snapshot, removed)
+    _predict(plan, snapshot, undo)
     if removed:
-        _warn_of_other_holders(plan, evidence, removed)
+        _warn_of_other_holders(plan, snapshot, removed)
     return plan
 
 
-def plan_for_undo_leftovers(evidence: Evidence) -> Plan:
+def plan_for_undo_leftovers(snapshot: Snapshot) -> Plan:
     """Move to disk what only the undo stack still holds."""
     plan = Plan()
-    _add_undo_leftovers(plan, evidence)
-    _predict(plan, evidence, undo=True)
+    _add_undo_leftovers(plan, snapshot)
+    _predict(plan, snapshot, undo=True)
     return plan
 
 
-def _add_undo_leftovers(plan: Plan, evidence: Evidence) -> None:
-    """What is kept for an earlier undo, is large, and has no other holder once the plan is carried out."""
-    heap = evidence.heap
-    roots = [root for root in heap.roots if root.owner.kind is Kind.UNDO]
-    if roots and not evidence.snapshot.is_partial:
-        large = Selection(evidence, heap.doomed(Cut.join(_cut(plan), Cut(frozenset(roots))))).large
-        # A class is never written, so moving it would only keep it again.
-        movable = (root for root in roots if not inert.is_a(heap.objects[root.node], type))
-        plan.changes += (changes.drop_root(root) for root in movable if root.node in large)
-
-
-def _add_what_a_partial_walk_allows(plan: Plan, survey: Survey, undo: bool) -> None:
-    """No finding is sure then, but the last traceback is never wanted for long."""
-    evidence, heap = survey.evidence, survey.heap
-    roots = [root for root in heap.roots if root.owner.kind is Kind.TRACEBACK]
-    is_unfinished = _has_unfinished_traceback(evidence, roots)
-    dying = (
-        heap.doomed(Cut(frozenset(roots))) & heap.below(*(root.node for root in roots)) if roots else set()
-    )
-    if is_unfinished and undo:
-        plan.notes.append("The last traceback cannot be saved now. `%memclean --no-undo` forgets it.")
-    elif is_unfinished or evidence.matters(dying):
-        plan.changes += map(changes.drop_root, roots)
-        plan.steps.append("Forget the last traceback")
-    plan.notes.append(f"The walk was partial, so leaks were not looked for. {survey.way_out()}")
-
-
-def _has_unfinished_traceback(evidence: Evidence, roots: Iterable[Root]) -> bool:
-    """Until all of a traceback has been walked, it is unknown which of its variables would die with it."""
-    below = evidence.heap.below(*(root.node for root in roots if root.owner.kind is Kind.TRACEBACK))
-    return not below.isdisjoint(evidence.snapshot.skipped)
-
-
-def _add_finding(plan: Plan, survey: Survey, finding: Finding) -> None:
+def _add_finding(plan: Plan, snapshot: Snapshot, finding: Finding) -> None:
+    """Add the finding's action, unless it would now remove more than the user was shown."""
     if finding.action is None:
         raise NbmemError(f"Finding {finding.number} has no automatic fix. {finding.advice}".replace("`", ""))
     if finding.verdict == "cache":
-        return  # every cleanup empties the caches
-    if survey.evidence.snapshot.is_partial:
-        raise NbmemError(
-            f"Nothing was removed, since the walk was partial. {survey.way_out()}".replace("`", "")
-        )
-    diagnosis = survey.diagnosis_for(finding)
-    what = f"Finding {finding.number} ({finding.action.label})" if finding.number else finding.action.label
-    if diagnosis is None:
+        return  # Every cleanup empties the caches.
+    if snapshot.is_partial:
+        advice = holders.advice_if_partial(snapshot).replace("`", "")
+        raise NbmemError(f"Nothing was removed, since the walk was partial. {advice}")
+    # The finding is from an earlier snapshot, so its action is looked up again in this one.
+    diagnosis, shown = diagnosis_for(snapshot, finding), finding.action
+    offered = diagnosis.actions if diagnosis else []
+    action = next((each for each in offered if shown._kind in ("", type(each).__name__)), None)
+    what = f"Finding {finding.number} ({shown.label})" if finding.number else shown.label
+    if diagnosis is None or action is None:
         plan.notes.append(f"{what} no longer applies, so it was left alone.")
-    elif _takes_more(survey.evidence, diagnosis, finding):
+        return
+    now = snapshot.fingerprint(diagnosis.buffers, places_of(action.changes))
+    takes_more = action.changes and finding._shown and not finding._shown.covers(now)
+    is_riskier = (shown.lossless and not action.lossless) or (finding.safe and not diagnosis.safe)
+    if takes_more or is_riskier:
         plan.notes.append(
             f"{what} would now remove more than was shown, so it was left alone. "
             "Look at the new finding, and ask again."
         )
     else:
-        plan.add(diagnosis)
+        plan.add(action)
 
 
-def _takes_more(evidence: Evidence, diagnosis: Diagnosis, finding: Finding) -> bool:
-    was_lossless = finding.action is not None and finding.action.lossless
-    if was_lossless > diagnosis.lossless or finding.safe > diagnosis.safe:
-        return True
-    now = evidence.fingerprint(diagnosis.buffers or (), places_of(diagnosis.changes))
-    return bool(diagnosis.changes and finding._shown and not finding._shown.covers(now))
-
-
-def _is_as_shown(plan: Plan, evidence: Evidence, row: Holder) -> bool:
-    """A click may have waited for a cell that gave the name a new value, or added to the old one."""
-    owner = next((owner for owner in evidence.heap.owners if owner.name == row.name), None)
-    if owner is None and row.name not in evidence.snapshot.scope.namespace:
+def _is_as_shown(plan: Plan, snapshot: Snapshot, row: Holder) -> bool:
+    """A click in the panel may have waited for a cell that gave the name a new value, or added to it."""
+    owner = next((owner for owner in snapshot.heap.owners if owner.name == row.name), None)
+    if owner is None and row.name not in snapshot.scope.namespace:
         plan.notes.append(f"`{row.name}` is already gone.")
         return False
-    is_same = owner is not None and holders.binding(evidence, owner) == row._binding
-    if owner and is_same and (row._shown is None or row._shown.covers(holders.fingerprint(evidence, owner))):
+    is_same = owner is not None and holders.binding(snapshot, owner) == row._binding
+    if owner and is_same and (row._shown is None or row._shown.covers(holders.fingerprint(snapshot, owner))):
         return True
-    holds = (
-        wording.size(evidence.heap.size(evidence.buffers_by_owner[owner]))
-        if owner
-        else "no tensors or arrays"
-    )
-    plan.notes.append(
-        f"`{row.name}` has changed since it was shown, and now holds {holds}, so it was left alone."
-    )
+    held = size(snapshot.heap.size(snapshot.buffers_by_owner[owner])) if owner else "no tensors or arrays"
+    note = f"`{row.name}` has changed since it was shown, and now holds {held}, so it was left alone."
+    plan.notes.append(note)
     return False
 
 
-def _add_names(plan: Plan, evidence: Evidence, removed: list[str]) -> None:
+def _add_names(plan: Plan, snapshot: Snapshot, removed: list[str]) -> None:
     for name in removed:
-        made = list(map(changes.drop_root, _roots_named(evidence, name)))
-        if job := running.conflict(plan.jobs, made):
-            plan.refusal = NbmemError(
-                f"Nothing was removed, since {job} may be using {name}. Let that end, or use del {name}."
-            )
-        plan.changes += made
-    plan.steps.append(f"Remove {wording.listing(removed, 6)}")
-    _add_undo_leftovers(plan, evidence)
+        drops = list(map(changes.drop_root, _roots_named(snapshot, name)))
+        if job := running.conflict(plan.jobs, drops):
+            remedy = f"Let that end, or use del {name}."
+            plan.refusal = NbmemError(f"Nothing was removed, since {job} may be using {name}. {remedy}")
+        plan.changes += drops
+    plan.steps.append(f"Remove {listing(removed, _MOST_NAMES)}")
+    _add_undo_leftovers(plan, snapshot)
 
 
-def _roots_named(evidence: Evidence, name: str) -> list[Root]:
-    heap, scope = evidence.heap, evidence.snapshot.scope
+def _roots_named(snapshot: Snapshot, name: str) -> list[Root]:
+    heap, scope = snapshot.heap, snapshot.scope
     owners = [root.owner for root in heap.roots if root.path == name and root.slot]
     if owners:
         return [root for root in heap.roots_of[owners[0]] if root.slot]
     if name in scope.namespace:
         if scope.shell is not None and name in scope.shell.user_ns_hidden:
             raise NbmemError(f"{name} belongs to IPython. To drop old outputs, run %memclean with no target.")
-        return [Root(Owner(Kind.NAME, name), name, _NO_NODE, Slot(scope.namespace, name))]  # a number, say
+        return [Root(Owner(Kind.NAME, name), name, _NO_NODE, Slot(scope.namespace, name))]
     if Owner(Kind.LOCAL, name) in heap.roots_of:
-        raise NbmemError(
-            f"{name} is a local variable, which only its own function can remove: use del {name}."
-        )
-    if not name.isidentifier():
-        raise NbmemError(
-            f"{name} is not a variable's name. Give names or finding numbers; %memreport lists them."
-        )
-    raise NbmemError(
-        f"There is no variable {name}. "
-        f"{suggestion(name, scope.names(), '%memreport lists what holds memory.')}"
-    )
+        problem = f"{name} is a local variable, which only its own function can remove: use del {name}."
+    elif not name.isidentifier():
+        problem = f"{name} is not a variable's name. Give names or finding numbers; %memreport lists them."
+    else:
+        hint = suggestion(name, scope.names(), "%memreport lists what holds memory.")
+        problem = f"There is no variable {name}. {hint}"
+    raise NbmemError(problem)
 
 
-def _cut(plan: Plan) -> Cut:
-    cut = cut_of(plan.changes)
-    return Cut(frozenset(root for root in cut.roots if root.node != _NO_NODE), cut.edges, cut.kept)
+def _add_undo_leftovers(plan: Plan, snapshot: Snapshot) -> None:
+    """Add what is kept for an earlier undo, is large, and has no other holder after this plan."""
+    heap = snapshot.heap
+    roots = [root for root in heap.roots if root.owner.kind is Kind.UNDO]
+    if roots and not snapshot.is_partial:
+        large = Selection(snapshot, heap.dead_after(Cut.join(plan.cut(), Cut(frozenset(roots))))).large
+        # A class is never written, so moving it would only keep it again.
+        movable = (root for root in roots if not safe_access.is_a(heap.objects[root.node], type))
+        plan.changes += (changes.drop_root(root) for root in movable if root.node in large)
 
 
-def _predict(plan: Plan, evidence: Evidence, undo: bool) -> None:
-    heap = evidence.heap
-    plan.changes = list({change.cut: change for change in plan.changes}.values())
-    plan.doomed = heap.doomed(_cut(plan))
+def _add_what_a_partial_walk_allows(plan: Plan, snapshot: Snapshot, undo: bool) -> None:
+    """No finding is certain after a partial walk, but the last traceback is still safe to forget."""
+    heap = snapshot.heap
+    roots = [root for root in heap.roots if root.owner.kind is Kind.TRACEBACK]
+    is_unfinished = _has_unfinished_traceback(snapshot, roots)
+    dying = heap.dead_after(Cut(frozenset(roots)))
+    if is_unfinished and undo:
+        plan.notes.append("The last traceback cannot be saved now. `%memclean --no-undo` forgets it.")
+    elif is_unfinished or snapshot.matters(dying):
+        plan.changes += map(changes.drop_root, roots)
+        plan.steps.append("Forget the last traceback")
+    advice = holders.advice_if_partial(snapshot)
+    plan.notes.append(f"The walk was partial, so leaks were not looked for. {advice}")
+
+
+def _has_unfinished_traceback(snapshot: Snapshot, roots: Iterable[Root]) -> bool:
+    """Until all of a traceback has been walked, it is unknown which of its variables would die with it."""
+    below = snapshot.heap.below(root.node for root in roots if root.owner.kind is Kind.TRACEBACK)
+    return not below.isdisjoint(snapshot.skipped)
+
+
+def _predict(plan: Plan, snapshot: Snapshot, undo: bool) -> None:
+    """From the plan's changes, work out what dies, what undo needs, and which buffers are freed."""
+    heap = snapshot.heap
+    plan.changes = list({change.cut: change for change in plan.changes}.values())  # Actions can overlap.
+    plan.dying = heap.dead_after(plan.cut())
     plan.restores = [restore for change in plan.changes for restore in change.restores]
     if undo:
-        if _has_unfinished_traceback(evidence, _cut(plan).roots):
-            plan.refusal = plan.refusal or CannotSave(_TOO_MANY)
-        rescued, left_out = rescues(evidence, plan.changes, plan.doomed, _saved_nodes(plan, evidence))
-        plan.restores += rescued
-        losses = [*evidence.losses(plan.changes, plan.doomed), *(f"`{name}`" for name in left_out)]
-        if losses not in ([], [changes.TRACEBACK]):  # the step already says that it forgets the traceback
-            plan.notes.append(f"Undo will not bring back {wording.listing(losses, 12)}.")
-        has_way_back = any(restore.label not in ("", KEPT_FOR_UNDO) for restore in plan.restores)
-        plan.is_irreversible = not has_way_back and bool(
-            places_of(plan.changes) or cut_of(plan.changes).edges
-        )
-    else:  # an earlier cleanup must still be undoable
-        plan.restores = [restore for restore in plan.restores if is_for_earlier_undo(restore)]
-    plan.saved = _saved_nodes(plan, evidence)
+        _prepare_undo(plan, snapshot)
+    else:  # An earlier cleanup must still be undoable.
+        plan.restores = list(filter(is_for_earlier_undo, plan.restores))
+    plan.saved = _saved_nodes(plan, snapshot)
     try:
-        _keep_what_cannot_be_saved(plan, evidence)
+        _keep_what_cannot_be_saved(plan, snapshot)
     except CannotSave as error:
-        plan.refusal = plan.refusal or CannotSave(*error.args)  # a new one, whose traceback holds nothing
-    plan.buffers = heap.sure(plan.doomed) | heap.garbage()
+        # The error is copied, since its traceback would keep the snapshot's objects alive.
+        plan.refusal = plan.refusal or CannotSave(*error.args)
+    plan.buffers = heap.certain_buffers(plan.dying) | heap.garbage()
     for change in plan.changes:
         plan.allocates.update(change.allocates)
 
 
-def _keep_what_cannot_be_saved(plan: Plan, evidence: Evidence) -> None:
+def _prepare_undo(plan: Plan, snapshot: Snapshot) -> None:
+    """Add restores for the variables that would be lost, and a note on what cannot come back."""
+    if _has_unfinished_traceback(snapshot, plan.cut().roots):
+        plan.refusal = plan.refusal or CannotSave(_TOO_MANY)
+    recovered, left_out = recover_variables(snapshot, plan.changes, plan.dying, _saved_nodes(plan, snapshot))
+    plan.restores += recovered
+    lost = [*losses(snapshot, plan.changes, plan.dying), *(f"`{name}`" for name in left_out)]
+    if lost not in ([], [TRACEBACK]):  # The step already says that it forgets the traceback.
+        plan.notes.append(f"Undo will not bring back {listing(lost, 12)}.")
+    if all(restore.label in ("", KEPT_FOR_UNDO) for restore in plan.restores):
+        plan.is_irreversible = bool(places_of(plan.changes) or plan.cut().edges)
+
+
+def _keep_what_cannot_be_saved(plan: Plan, snapshot: Snapshot) -> None:
     """Classes stay in memory for undo, with all that they hold. See `selection` for what else does."""
-    heap = evidence.heap
-    if not evidence.snapshot.skipped.isdisjoint(plan.saved & plan.doomed):
+    heap, to_write = snapshot.heap, plan.saved & plan.dying
+    if not snapshot.skipped.isdisjoint(to_write):
         raise CannotSave(_TOO_MANY)
-    classes = frozenset(node for node in plan.saved & plan.doomed if inert.is_a(heap.objects[node], type))
+    classes = {node for node in to_write if safe_access.is_a(heap.objects[node], type)}
     if classes:
-        plan.doomed = heap.doomed(Cut.join(_cut(plan), Cut(kept=classes)))
+        plan.dying = heap.dead_after(plan.cut(kept=classes))
     if not plan.saved:
         return
-    made, staying = Selection(evidence, plan.doomed).emptying(plan.saved, KEPT_FOR_UNDO)
+    removals, staying = Selection(snapshot, plan.dying).take_out_large_parts(plan.saved, KEPT_FOR_UNDO)
     if staying:
-        plan.changes += made
-        plan.restores += (restore for change in made for restore in change.restores)
-        plan.doomed = heap.doomed(Cut.join(_cut(plan), Cut(kept=classes | staying)))
+        plan.changes += removals
+        plan.restores += (restore for change in removals for restore in change.restores)
+        plan.dying = heap.dead_after(plan.cut(kept=classes | staying))
 
 
-def _saved_nodes(plan: Plan, evidence: Evidence) -> set[int]:
+def _saved_nodes(plan: Plan, snapshot: Snapshot) -> set[int]:
     """What the restores lead to. Frames and autograd graphs cannot be saved."""
-    values = evidence.nodes(value for restore in plan.restores for value in restore.values())
-    unsaved = evidence.where(lambda obj: type(obj) is types.FrameType) | evidence.graph_nodes
-    return reach(values, evidence.heap.kids, avoid=unsaved)
+    values = snapshot.nodes(value for restore in plan.restores for value in restore.values())
+    unsaved = snapshot.where(lambda obj: type(obj) is types.FrameType) | snapshot.graph_nodes
+    return snapshot.heap.below(values, avoid=unsaved)
 
 
 def is_for_earlier_undo(restore: Restore) -> bool:
     return isinstance(restore, IntoSlot) and restore.label == KEPT_FOR_UNDO
 
 
-def _warn_of_other_holders(plan: Plan, evidence: Evidence, removed: list[str]) -> None:
-    heap = evidence.heap
+def _warn_of_other_holders(plan: Plan, snapshot: Snapshot, removed: list[str]) -> None:
+    """Add a note if something else keeps the memory of the `removed` names alive."""
+    heap = snapshot.heap
     dropped = {root.owner for root in cut_of(plan.changes).roots}
-    reached = heap.below(*(root.node for root in heap.roots if root.path in removed))
-    staying = (reached - plan.doomed) & heap.buffers.keys()
+    values = {root.node for root in heap.roots if root.path in removed}
+    reached = heap.below(values)
+    staying = (reached - plan.dying) & heap.buffers.keys()
     others = [owner for owner in heap.owners_of(staying) if owner not in dropped]
-    amount = f"{wording.size(heap.size(staying))} of it"
-    if not others or heap.size(staying) < max(1, min(evidence.threshold, heap.size(reached) // 10)):
-        # What has no tensor or array has no size either, so only a holder of the whole is worth a word.
-        whole = (root.node for root in heap.roots if root.path in removed and root.node not in plan.doomed)
-        above = reach(
-            Selection(evidence, reached - heap.masks.keys()).large.intersection(whole), heap.parents
-        )
-        others = list(
-            dict.fromkeys(r.owner for r in heap.roots if r.node in above and r.owner not in dropped)
-        )
-        amount = "it"
-    if others:
-        removable = [owner.name for owner in others if owner.kind in holders.REMOVABLE]
-        is_enough = len(removable) == len(others) <= 6
-        remedy = (
-            f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: "
-            f"`%memclean {' '.join(removable)}`."
-            if is_enough
-            else f"`%memwhy {removed[0]}` shows how."
-        )
-        plan.notes.append(f"{holding(names(others), 'still hold')} {amount}. {remedy}")
+    amount = f"{size(heap.size(staying))} of it"
+    if not others or heap.size(staying) < max(1, min(snapshot.threshold, heap.size(reached) // 10)):
+        # An object with no tensor or array has no known size, so only a holder of all of it is mentioned.
+        large = Selection(snapshot, reached - heap.masks.keys()).large
+        above = heap.above(large & (values - plan.dying))
+        owners = dict.fromkeys(root.owner for root in heap.roots if root.node in above)
+        others, amount = [owner for owner in owners if owner not in dropped], "it"
+    if not others:
+        return
+    if len(others) <= _MOST_NAMES and all(owner.kind in REMOVABLE for owner in others):
+        command = " ".join(["%memclean", *(owner.name for owner in others)])
+        remedy = f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: `{command}`."
+    else:
+        remedy = f"`%memwhy {removed[0]}` shows how."
+    plan.notes.append(f"{holding(names(others), 'still hold')} {amount}. {remedy}")

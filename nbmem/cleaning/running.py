@@ -4,37 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import threading
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from nbmem.actions.changes import Change
-from nbmem.adapters.inventory import Inventory
-from nbmem.heap import frames, inert, origin
-from nbmem.heap.owners import Kind
+from nbmem.actions import Change, cut_of
+from nbmem.analysis import Snapshot
+from nbmem.heap import Kind, frames, safe_access
+from nbmem.heap.walk import Walk
 
-# Their threads lead to every widget's callbacks, but run none of the user's code.
-_KERNEL_PACKAGES = ("IPython", "ipykernel", "jupyter_client", "nbmem", "debugpy", "pydevd", "_pydevd_bundle")
+# These packages' threads lead to every widget's callbacks, but run none of the user's code.
+_KERNEL_THREADS = ("IPython", "ipykernel", "jupyter_client", "nbmem", "debugpy", "pydevd", "_pydevd_bundle")
 _BUDGET = 50_000  # references to follow, from a thread's variables to what the snapshot has
 
 
 class Job(NamedTuple):
+    """A running thread, or a task that is waiting."""
+
     label: str
     names: set[str]  # the variables that its code mentions
     nodes: set[int]  # all that it leads to
 
 
-def jobs(inventory: Inventory) -> list[Job]:
-    return [_job(inventory, label, stack) for label, stack in _stacks()]
+def jobs(snapshot: Snapshot) -> list[Job]:
+    return [_job(snapshot, label, stack) for label, stack in _stacks()]
 
 
 def conflict(running: Iterable[Job], changes: Iterable[Change]) -> str | None:
     """The job that these changes would disturb, if any."""
-    cuts = [change.cut for change in changes]
-    roots = [root for cut in cuts for root in cut.roots if root.owner.kind is Kind.NAME]
-    edited = {node for cut in cuts for edge in cut.edges for node in edge}
+    cut = cut_of(changes)
+    roots = [root for root in cut.roots if root.owner.kind is Kind.NAME]
+    edited = {node for edge in cut.edges for node in edge}
     for job in running:
         if edited & job.nodes or any(root.path in job.names or root.node in job.nodes for root in roots):
             return job.label
@@ -48,41 +51,43 @@ def _stacks() -> Iterator[tuple[str, list[types.FrameType]]]:
     for thread in threading.enumerate():
         stack = by_thread[thread.ident or 0]
         if thread is threading.main_thread() or _is_the_kernels(thread):
-            stack = list(filter(origin.is_users_frame, stack))
+            stack = list(filter(frames.is_users_frame, stack))
         if stack and thread is not threading.current_thread():
-            yield f"the running thread {inert.attribute(thread, '_name')!r}", stack
-    with contextlib.suppress(RuntimeError):  # there is no event loop
+            yield f"the running thread {safe_access.attribute(thread, '_name')!r}", stack
+    with contextlib.suppress(RuntimeError):  # There is no event loop.
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             coroutine = task.get_coro()
             paused = coroutine.cr_frame if type(coroutine) is types.CoroutineType else None
-            if paused and origin.is_users_frame(paused):
+            if paused and frames.is_users_frame(paused):
                 yield f"the unfinished task {paused.f_code.co_name}()", [paused]
 
 
 def _is_the_kernels(thread: threading.Thread) -> bool:
-    target = inert.attribute(thread, "_target")
+    target = safe_access.attribute(thread, "_target")
     target = target.__func__ if type(target) is types.MethodType else target
-    module = target.__module__ if type(target) is types.FunctionType else inert.class_module(type(thread))
-    return str(module).partition(".")[0] in _KERNEL_PACKAGES
+    is_function = type(target) is types.FunctionType
+    module = target.__module__ if is_function else safe_access.class_module(type(thread))
+    return str(module).partition(".")[0] in _KERNEL_THREADS
 
 
-def _job(inventory: Inventory, label: str, stack: list[types.FrameType]) -> Job:
-    heap, namespace = inventory.heap, inventory.snapshot.scope.namespace
-    walk = inventory.snapshot.scope.new_walk(_BUDGET)
-    walk.thin_out = lambda obj, referents: [] if id(obj) in heap.index else referents(obj)
+def _job(snapshot: Snapshot, label: str, stack: list[types.FrameType]) -> Job:
+    """Follow the stack's variables, then the globals of the notebook's functions that those lead to."""
+    heap, namespace = snapshot.heap, snapshot.scope.namespace
+    walk = Walk(snapshot.scope.policy(), _BUDGET)
     values = [value for frame in stack for value in frames.local_variables(frame).values()]
     codes = [frame.f_code for frame in stack if frame.f_globals is namespace]
     names: set[str] = set()
     while True:
-        found = {name for code in map(inert.code_names, codes) for name in code.read | code.written} - names
+        mentioned = map(safe_access.code_names, codes)
+        found = {name for code in mentioned for name in code.read | code.written} - names
         if not (found or values):
             break
         names |= found
         for value in (*values, *map(namespace.get, found)):
             walk.add(value)
-        walk.drain()
-        nodes = heap.below(*inventory.nodes(walk.objects))
+        walk.drain(lambda obj: [] if id(obj) in heap.index else gc.get_referents(obj))
+        nodes = heap.below(snapshot.nodes(walk.objects))
         reached = (*walk.objects, *map(heap.objects.__getitem__, nodes))
         functions = (obj for obj in reached if type(obj) is types.FunctionType)
         values, codes = [], [each.__code__ for each in functions if each.__globals__ is namespace]
-    return Job(label, names, heap.below(*inventory.nodes(walk.objects)))
+    return Job(label, names, heap.below(snapshot.nodes(walk.objects)))

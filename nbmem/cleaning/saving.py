@@ -1,33 +1,43 @@
-"""A pickler that writes only what is about to die. Everything else stays in memory, the very same object."""
+"""A pickler that writes only what is about to die. Everything else stays in memory, as the very same object.
+
+A recipe is what `__reduce__` returns. Libraries give those for their own objects. For an ordinary object,
+`recipe_for` copies its real fields, because `__getstate__` is written for checkpoints and leaves things out.
+Each object is made empty first and filled later, so that cycles can be loaded.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import decimal
 import pickle
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
-from nbmem.actions.restores import Restore
-from nbmem.adapters import arrays, native, tensors
-from nbmem.adapters.inventory import CONTAINERS
-from nbmem.cleaning import rebuild, rebuild_data, selection, streams
+from nbmem.actions import Restore
+from nbmem.analysis import Snapshot, untracked_ram
+from nbmem.cleaning.selection import Selection, has_recipe, plain_weakrefs
 from nbmem.errors import NbmemError, brief
-from nbmem.findings import unexplained
-from nbmem.findings.evidence import Evidence
-from nbmem.heap import cycles, inert
+from nbmem.heap import graph, safe_access
+from nbmem.heap.safe_access import ATOMS, CODE_TYPES, CONTAINERS, instance_vars, is_a
+from nbmem.heap.slots import MISSING, Slot, stored_fields
+from nbmem.libraries import DataFile, Recipe, add_missing, recipe, stdlib
+from nbmem.libraries import numpy as arrays
+from nbmem.libraries import registry as libraries
+from nbmem.libraries.stdlib import built_in_base
 from nbmem.wording import MIB
 
-_PLAIN = frozenset(
-    map(id, (*CONTAINERS, frozenset, bytearray, complex, range, decimal.Decimal, *inert.ATOMS))
-)
-_CHECK_EVERY, _AMPLE_ROOM = 8192, 256 * MIB
-_COPIES_IN_PICKLING = 3  # FAISS fills a growing vector, copies it to an array, and that to bytes
+_PLAIN = frozenset(map(id, (*CONTAINERS, *ATOMS, frozenset, bytearray, complex, range, decimal.Decimal)))
+_CHECK_EVERY = 8192  # objects between checks of the RAM that is left
+_AMPLE_ROOM = 256 * MIB  # With this much RAM left, saving goes on however much it has taken.
+_COPIES_IN_PICKLING = 3  # FAISS fills a growing vector, copies it to an array, and that to bytes.
 _DATES = (datetime.date, datetime.time, datetime.timedelta)
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__", "__doc__")
+_EXCEPTION_FIELDS = ("args", "__cause__", "__context__")
 
 
 class _Key(NamedTuple):
@@ -47,61 +57,47 @@ class _SeparatePickler(pickle.Pickler):
 
 
 class Saver(pickle.Pickler):
-    def __init__(
-        self,
-        file: IO[bytes],
-        data: IO[bytes],
-        evidence: Evidence,
-        chosen: selection.Selection,
-        progress: streams.Progress,
-        room: Callable[[], int],
-    ) -> None:
-        """`room` gives the RAM that is left."""
+    """Writes the selected objects. Each of the others goes into `kept`, and only its id is written."""
+
+    def __init__(self, file: IO[bytes], data: DataFile, snapshot: Snapshot, selection: Selection) -> None:
         super().__init__(file, protocol=5)
         self.kept: dict[int, Any] = {}
         self.unsaved: dict[int, str] = {}  # the native objects in `kept` that could not be written, and why
-        self._data, self._evidence, self._heap, self._progress = data, evidence, evidence.heap, progress
-        self._chosen, self._written = chosen, chosen.written()
-        self._room, self._room_at_first, self._count = room, room(), 0
-        self._streamed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        self._data, self._snapshot, self._heap = data, snapshot, snapshot.heap
+        self._libraries = libraries.imported()
+        self._selection, self._written = selection, selection.written()
+        self._initial_room, self._count = snapshot.ram.left(), 0
         self._places: set[int] = set()  # ids of the containers that restores write into
-        self._weak_targets = {
-            id(ref): obj
-            for obj in map(self._heap.objects.__getitem__, self._written)
-            for ref in selection.plain_watches(obj)
-        }
-        self._left_to_pickle = -1  # the last node that had no recipe: the culprit if pickling fails
+        written = map(self._heap.objects.__getitem__, self._written)
+        self._weak_targets = {id(ref): obj for obj in written for ref in plain_weakrefs(obj)}
+        self._last_without_recipe = -1  # This node is blamed if pickling fails.
 
     def save_all(self, restores: list[Restore]) -> None:
         self._places = {id(restore.place()) for restore in restores} - {id(None)}
         try:
             self.dump(restores)
         except (TypeError, pickle.PicklingError) as error:
-            node, reason = self._left_to_pickle, str(error).partition("\n")[0][:200]
+            node, reason = self._last_without_recipe, str(error).partition("\n")[0][:200]
             if node < 0:
                 raise
             has_path = node in self._heap.masks
-            what = self._evidence.snapshot.paths.to(node) if has_path else f"a {self._heap.title(node)}"
+            what = self._snapshot.paths.to(node) if has_path else f"a {self._heap.title(node)}"
             raise NbmemError(f"{what} cannot be saved for undo ({reason})") from None
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+        """pickle calls this first for each object. With None it writes the object, and otherwise this key."""
         self._count += 1
-        if not self._count % _CHECK_EVERY and self._room() < min(self._room_at_first // 2, _AMPLE_ROOM):
-            # The pickler remembers each object, which for many small ones takes more than they do.
+        is_due = self._count % _CHECK_EVERY == 0
+        if is_due and self._snapshot.ram.left() < min(self._initial_room // 2, _AMPLE_ROOM):
+            # The pickler remembers each object, which for many small ones takes more RAM than they do.
             raise NbmemError("too little RAM is left to save so many objects")
-        if type(obj) is rebuild_data.Streamed:
-            return "array", self._data.tell(), *streams.write_array(self._data, obj.array, self._progress)
+        if obj is self._data:
+            return "data", 0
         if type(obj) is _Key:
             return tuple(obj)
         node = self._heap.index.get(id(obj))
-        if not (self._is_temporary(obj) if node is None else node in self._written):
-            return self._keep(obj)
-        if _is_storage(obj) and self._source_of(obj) is None:
-            if id(obj) not in self._streamed:
-                key = ("storage", self._data.tell(), *streams.write_storage(self._data, obj, self._progress))
-                self._streamed[id(obj)] = obj, key
-            return self._streamed[id(obj)][1]
-        return None
+        is_written = self._is_temporary(obj) if node is None else node in self._written
+        return None if is_written else self._keep(obj)
 
     def _keep(self, obj: Any) -> tuple[str, int]:
         self.kept[id(obj)] = obj
@@ -109,61 +105,48 @@ class Saver(pickle.Pickler):
 
     def _is_temporary(self, obj: Any) -> bool:
         """For what the walk has not seen: whether it is plain data, or was made by a recipe just now."""
-        if id(type(obj)) in _PLAIN:
-            return id(obj) not in self._heap.boundaries and id(obj) not in self._places
-        if id(obj) in self._heap.boundaries or id(obj) in self._places or inert.is_a(obj, _CODE):
+        if id(obj) in self._heap.boundaries or id(obj) in self._places:
             return False
-        values = filter(None, (*_DATES, arrays.array_type(), inert.loaded("numpy", "generic")))
-        return bool(inert.class_flags(type(obj)) & inert.COLLECTED_TYPE) or inert.is_a(obj, tuple(values))
+        if id(type(obj)) in _PLAIN:
+            return True
+        if is_a(obj, CODE_TYPES):
+            return False
+        values = tuple(filter(None, (*_DATES, arrays.array_type(), safe_access.loaded("numpy", "generic"))))
+        return bool(safe_access.class_flags(type(obj)) & safe_access.COLLECTED_TYPE) or is_a(obj, values)
 
     def _lender_of(self, borrower: Any) -> Any:
         """The storage, array or `bytearray` in whose memory `borrower` lies. None if that is unknown."""
         node = self._heap.index.get(id(borrower), -1)
-        lender = self._evidence.snapshot.lenders.get(node, node)
-        if lender != node and (
-            lender in self._evidence.storages or _owns_its_data(self._heap.objects[lender])
-        ):
-            return self._heap.objects[lender]
+        lender = self._snapshot.lenders.get(node, node)
+        objects = self._heap.objects
+        if lender != node and (lender in self._snapshot.storages or _owns_its_data(objects[lender])):
+            return objects[lender]
         buffer = self._heap.buffers.get(lender)
         if buffer is None or buffer.device != "cpu":
             return None
-        ends = buffer.address, buffer.address + buffer.nbytes + buffer.mapped - 1
-        return next((obj for obj, span in self._exporters if ends[0] in span and ends[1] in span), None)
+        first, last = buffer.address, buffer.address + buffer.nbytes + buffer.mapped - 1
+        return next((obj for obj, span in self._exporters if first in span and last in span), None)
 
     @cached_property
     def _exporters(self) -> list[tuple[Any, range]]:
-        """What `frombuffer` may have been given, and undo can give it again."""
-        found = (
-            (obj, native.writable_range(obj))
-            for node, obj in enumerate(self._heap.objects)
-            if node not in self._chosen.dying or type(obj) is bytearray
-        )
-        return [(obj, span) for obj, span in found if span]
-
-    def _source_of(self, storage: Any) -> Any:
-        lender = self._lender_of(storage)
-        return None if _is_storage(lender) else lender
+        """The objects that `frombuffer` may have been given and that will exist at undo, with addresses."""
+        objects, dying = self._heap.objects, self._selection.dying
+        lasting = (obj for node, obj in enumerate(objects) if node not in dying or type(obj) is bytearray)
+        return [(obj, span) for obj in lasting if (span := stdlib.writable_range(obj))]
 
     def reducer_override(self, obj: Any) -> Any:
-        reader = tensors.reader_for(type(obj)) or arrays.reader_for(type(obj))
+        """pickle calls this for the recipe of each object that it writes, built-in containers aside."""
         if id(obj) in self._weak_targets:
             return weakref.ref if type(obj) is weakref.ref else weakref.proxy, (self._weak_targets[id(obj)],)
-        if type(reader) is tensors.TensorReader:
-            return rebuild_data.tensor_recipe(obj)
-        if type(reader) is tensors.StorageReader:
-            return rebuild_data.borrowed_storage_recipe(obj, self._source_of(obj))
-        if type(reader) is arrays.ArrayReader:
-            return rebuild_data.array_recipe(obj, self._lender_of) or NotImplemented
-        if arrays.is_pandas(obj):
-            return rebuild_data.table_recipe(obj) if arrays.is_table(obj) else NotImplemented
+        known = libraries.first(each.reduce(obj, self._data, self._lender_of) for each in self._libraries)
+        if known is not None:
+            return known
         node = self._heap.index.get(id(obj))
-        if node is not None and self._chosen.pickles_itself(node):
+        if node is not None and self._selection.pickles_itself(node):
             return self._own_pickling(obj)
-        if node is not None and (
-            recipe := rebuild.recipe_for(obj, lambda part: self._leads_back(part, node))
-        ):
-            return recipe
-        self._left_to_pickle = -1 if node is None else node
+        if node is not None and (own := recipe_for(obj, lambda part: self._leads_back(part, node))):
+            return own
+        self._last_without_recipe = -1 if node is None else node
         return NotImplemented
 
     def _leads_back(self, part: object, node: int) -> bool:
@@ -172,67 +155,145 @@ class Saver(pickle.Pickler):
     @cached_property
     def _cycles(self) -> dict[int, int]:
         """A number for each node that is written. The members of one cycle share theirs."""
-        groups = cycles.components(self._written, self._heap.kids, self._heap.parents)
+        groups = graph.components(self._written, self._heap.kids, self._heap.parents)
         return {node: number for number, group in enumerate(groups) for node in group}
 
-    def _own_pickling(self, obj: Any) -> rebuild.Recipe:
-        """In a pickle of its own, since a pickler keeps all the states that it has written until it ends."""
-        position = self._data.tell()
+    def _own_pickling(self, obj: Any) -> Recipe:
+        """Write it as a separate pickle, since a pickler holds every state that it wrote until it ends."""
+        file = self._data.file
+        position = file.tell()
         try:
-            if _COPIES_IN_PICKLING * self._native_size > max(0, self._room_at_first):
+            if _COPIES_IN_PICKLING * self._native_size > max(0, self._initial_room):
                 raise MemoryError("too little RAM is left for the copy that saving makes")
-            _SeparatePickler(self._data, self._keep_if_it_lives).dump(obj)
+            _SeparatePickler(file, self._keep_if_it_lives).dump(obj)
         except OSError:
             raise
         except Exception as error:
-            self._data.truncate(self._data.seek(position))
-            self.unsaved[id(obj)] = f"a {inert.type_name(obj)} cannot be saved for undo ({brief(error)})"
-            return rebuild.same, (_Key(*self._keep(obj)),)
-        self._progress(self._data.tell() - position)
-        variables = inert.instance_vars(obj).items()
-        others = {k: v for k, v in variables if self._heap.index.get(id(v)) not in self._chosen.above_natives}
-        return rebuild.recipe(rebuild.same, (_Key("separate", position),), rebuild.add_missing, others)
+            file.truncate(file.seek(position))
+            kind = safe_access.type_name(obj)
+            self.unsaved[id(obj)] = f"a {kind} cannot be saved for undo ({brief(error)})"
+            return _identity, (_Key(*self._keep(obj)),)
+        self._data.progress(file.tell() - position)
+        index, pickled = self._heap.index, self._selection.above_natives
+        others = {k: v for k, v in instance_vars(obj).items() if index.get(id(v)) not in pickled}
+        return recipe(_identity, (_Key("separate", position),), add_missing, others)
 
     @cached_property
     def _native_size(self) -> int:
-        """It is unknown, so each native object is taken for a share of the RAM that nothing explains."""
-        return unexplained.still_here(self._evidence).total() // len(self._chosen.natives)
+        """A guess at one native object's size: an even share of the RAM that no buffer explains."""
+        return untracked_ram.still_here(self._snapshot).total() // len(self._selection.natives)
 
     def _keep_if_it_lives(self, obj: Any) -> tuple[str, int] | None:
         node = self._heap.index.get(id(obj))
-        lives = inert.is_a(obj, _CODE) if node is None else node not in self._written
+        lives = is_a(obj, CODE_TYPES) if node is None else node not in self._written
         return self._keep(obj) if lives else None
 
 
-def _is_storage(obj: object) -> bool:
-    return inert.is_a(obj, inert.loaded("torch._C", "StorageBase") or ())
-
-
 def _owns_its_data(obj: object) -> bool:
-    return inert.is_a(obj, arrays.array_type() or ()) and bool(arrays.field(obj, "flags").owndata)
+    return arrays.is_array(obj) and bool(arrays.field(obj, "flags").owndata)
 
 
 class Loader(pickle.Unpickler):
     """Reads back what a `Saver` of this same process wrote."""
 
-    def __init__(
-        self, file: IO[bytes], data: IO[bytes], kept: dict[int, Any], progress: streams.Progress
-    ) -> None:
+    def __init__(self, file: IO[bytes], data: DataFile, kept: dict[int, Any]) -> None:
         super().__init__(file)
-        self._data, self._kept, self._progress = data, kept, progress
-        self._storages: dict[int, Any] = {}
+        self._data, self._kept = data, kept
 
     def persistent_load(self, key: Any) -> Any:
-        kind, position, *arguments = key
-        if kind == "kept":
-            return self._kept[position]
-        self._data.seek(position)
-        if kind == "separate":
-            loaded = Loader(self._data, self._data, self._kept, self._progress).load()
-            self._progress(self._data.tell() - position)
-            return loaded
-        if kind == "array":
-            return streams.read_array(self._data, self._progress, *arguments)
-        if position not in self._storages or not arguments[0]:
-            self._storages[position] = streams.read_storage(self._data, self._progress, *arguments)
-        return self._storages[position]
+        (kind, position), file = key, self._data.file
+        if kind != "separate":
+            return self._data if kind == "data" else self._kept[position]
+        file.seek(position)
+        loaded = Loader(file, self._data, self._kept).load()
+        self._data.progress(file.tell() - position)
+        return loaded
+
+
+def recipe_for(obj: Any, leads_back: Callable[[object], bool]) -> Recipe | None:
+    """None leaves the object to its own `__reduce_ex__`. `leads_back` tells which parts are in a cycle."""
+    cls = type(obj)
+    if cls is types.TracebackType or cls is types.FrameType:
+        return _identity, (None,)
+    if not has_recipe(obj):
+        return None
+    if cls is types.FunctionType:
+        arguments: tuple[Any, ...] = obj.__code__, obj.__globals__, obj.__name__, None, obj.__closure__
+        return recipe(cls, arguments, _set_all, {name: getattr(obj, name) for name in _FUNCTION_FIELDS})
+    if cls is types.CellType:
+        contents = Slot(obj, "cell_contents", is_field=True).read()
+        return recipe(cls, (), _set_all, {} if contents is MISSING else {"cell_contents": contents})
+    if cls is types.MethodType:
+        return cls, (obj.__func__, obj.__self__)
+    base: Any = built_in_base(cls)
+    if issubclass(cls, BaseException):
+        fields = {name: vars(BaseException)[name].__get__(obj) for name in _EXCEPTION_FIELDS}
+        fields.update((name, value) for name, value, _ in stored_fields(obj) if value is not None)
+        return recipe(_new, (base, cls), _fill, (None, None, dict(instance_vars(obj)), fields))
+    stored = stored_fields(obj)
+    fields = {name: value for name, value, is_slot in stored if is_slot or name == "default_factory"}
+    variables = instance_vars(obj)
+    if base is tuple:
+        arguments = tuple, cls, tuple(tuple.__iter__(obj))
+        return recipe(_new, arguments, _fill, (None, None, dict(variables), fields))
+    if base is object and type(cls.__hash__) is types.FunctionType:
+        # A set in a cycle hashes the object before it is filled, so its parts outside the cycle come first.
+        early = [{k: v for k, v in each.items() if not leads_back(v)} for each in (variables, fields)]
+        if sum(map(len, early)) < len(variables) + len(fields):
+            _check_hash(obj, early)
+            return recipe(_with_fields, (cls, *early), _fill, (None, None, dict(variables), fields))
+    items: Any = None
+    if issubclass(base, dict):
+        items = list(base.items(obj))
+    elif base in (list, set, deque):
+        items = (list(base.__iter__(obj)), stdlib.capacity(obj))
+    state = base, items, None if variables is obj else dict(variables), fields
+    return recipe(_new, (base, cls), _fill, state)
+
+
+def _with_fields(cls: type, variables: dict[str, Any], fields: dict[str, Any]) -> Any:
+    obj: Any = object.__new__(cls)
+    _fill(obj, (None, None, variables, fields))
+    return obj
+
+
+def _check_hash(obj: Any, early: list[dict[str, Any]]) -> None:
+    try:
+        hash(obj)
+    except TypeError:  # An unhashable object is in no set.
+        return
+    try:
+        hash(_with_fields(type(obj), *early))
+    except AttributeError:
+        what = f"a {safe_access.type_name(obj)} could not be put together again"
+        raise NbmemError(f"{what}, since its hash depends on itself") from None
+
+
+def _identity(obj: Any) -> Any:
+    return obj
+
+
+def _new(base: Any, cls: type, *arguments: Any) -> Any:
+    return base.__new__(cls, *arguments)
+
+
+def _set_all(obj: object, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(obj, name, value)
+
+
+def _fill(obj: Any, state: tuple[Any, Any, dict[str, Any] | None, dict[str, Any]]) -> None:
+    base, items, variables, fields = state
+    if items is not None and issubclass(base, dict):
+        for key, value in items:
+            base.__setitem__(obj, key, value)
+    elif items is not None:
+        base.__init__(obj, *(items if base is deque else items[:1]))
+    if variables is None:  # The object did `self.__dict__ = self`.
+        object.__setattr__(obj, "__dict__", obj)
+    else:
+        instance_vars(obj).clear()  # Otherwise those set early would come first.
+        instance_vars(obj).update(variables)
+    for name, value in fields.items():
+        with contextlib.suppress(AttributeError):  # Some fields of built-in exceptions are read-only.
+            Slot(obj, name, is_field=True).write(value)

@@ -1,36 +1,48 @@
-"""The undo stack. Each entry is two files on disk, and references to the objects that lived on."""
+"""The undo stack. Each entry is two files on disk, and references to the objects that lived on.
+
+The files are in a private folder on a real disk, which goes when the kernel ends.
+"""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import glob
 import itertools
 import os
+import re
 import shutil
+import socket
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from nbmem import wording
-from nbmem.actions.restores import Restore
-from nbmem.adapters import tensors
-from nbmem.adapters.scope import Entry
-from nbmem.cleaning import folder
-from nbmem.cleaning.apply import uninterrupted
+import psutil
+
+from nbmem.actions import Restore
+from nbmem.analysis import Snapshot
 from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.selection import Selection
-from nbmem.cleaning.streams import Progress
-from nbmem.errors import CannotSave, NbmemError, brief
-from nbmem.findings.evidence import Evidence
-from nbmem.heap.owners import Kind, Owner
+from nbmem.devices.host import process
+from nbmem.errors import CannotSave, NbmemError, brief, uninterrupted
+from nbmem.heap import Entry, Kind, Owner
 from nbmem.heap.slots import Slot
+from nbmem.libraries import DataFile
+from nbmem.libraries.torch import tensors
 from nbmem.records import Undo
 from nbmem.settings import Nbmem
+from nbmem.wording import MIB, count, listing, size
 
-_LONG_ENOUGH_FOR_A_BAR = 256 * wording.MIB
+ShowProgress = Callable[[str | None], None]  # It gets a line of text, or None when the bar ends.
+_LONG_ENOUGH_FOR_A_BAR = 256 * MIB
+_IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
+_FOLDER_NAME = r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+"
+_ABANDONED_AFTER = 14 * 24 * 3600  # Another host's processes cannot be seen, so its folders go by age.
 
 
 @dataclass(eq=False)
@@ -39,22 +51,20 @@ class Saved:
 
     number: int = 0
     steps: tuple[str, ...] = ()
-    files: list[IO[bytes]] = field(default_factory=list)  # kept open, so a sweep by mistake loses nothing
-    kept: dict[int, Any] = field(default_factory=dict)
+    files: list[IO[bytes]] = field(default_factory=list)  # They stay open, so deleting them loses nothing.
+    kept: dict[int, Any] = field(default_factory=dict)  # the objects that stayed in memory, by id
     serials: frozenset[int] = frozenset()  # of the buffers that `kept` leads to
-    references: dict[int, int] = field(default_factory=dict)  # counts, for other large things in `kept`
-    unsaved: dict[int, str] = field(
-        default_factory=dict
-    )  # what is in `kept` as it cannot be written, and why
+    references: dict[int, int] = field(default_factory=dict)  # refcounts of other large objects in `kept`
+    unsaved: dict[int, str] = field(default_factory=dict)  # what in `kept` could not be written, and why
     nbytes: int = 0
-    continues: bool = False  # it only holds more of what the entries below it need
+    is_supplement: bool = False  # It is no cleanup of its own, but has more of what earlier ones need.
     has_failed: bool = False
 
     def has_lost_a_holder(self) -> bool:
         """Since the last call. Tracking only follows buffers, so this is how other things are noticed."""
         before = self.references
         self.references = {key: sys.getrefcount(self.kept[key]) for key in before.keys() & self.kept.keys()}
-        return any(count < before[key] for key, count in self.references.items())
+        return any(now < before[key] for key, now in self.references.items())
 
     def discard(self) -> None:
         self.kept.clear()
@@ -65,13 +75,12 @@ class Saved:
                 os.unlink(file.name)
 
 
-def _print_progress(line: str | None) -> None:
-    """None ends the bar."""
+def print_progress(line: str | None) -> None:
     print("\n" if line is None else f"\r{line}", end="", flush=True)
 
 
 @contextlib.contextmanager
-def _progress_bar(label: str, total: int, show: Callable[[str | None], None]) -> Iterator[Progress]:
+def _progress_bar(label: str, total: int, show: ShowProgress) -> Iterator[Callable[[int], None]]:
     done, shown = 0, -1
 
     def advance(nbytes: int) -> None:
@@ -80,7 +89,7 @@ def _progress_bar(label: str, total: int, show: Callable[[str | None], None]) ->
         filled = min(20, 20 * done // max(1, total))
         if total >= _LONG_ENOUGH_FOR_A_BAR and filled > shown:
             shown = filled
-            show(f"{label} {wording.size(total)} [{'#' * filled:<20}]")
+            show(f"{label} {size(total)} [{'#' * filled:<20}]")
 
     try:
         yield advance
@@ -93,13 +102,14 @@ def _progress_bar(label: str, total: int, show: Callable[[str | None], None]) ->
 class UndoStore:
     def __init__(self) -> None:
         self.stack: list[Saved] = []
-        self.show_progress: Callable[[str | None], None] = _print_progress
+        self.cleanups = 0  # how many there have been, undoable or not
+        self.removed: dict[str, tuple[int | None, int]] = {}  # by name, the cell and the cleanup's number
         self._numbers = itertools.count(1)
         self._folders: dict[str, Path] = {}
 
     @property
     def depth(self) -> int:
-        return sum(bool(saved.files) and not saved.continues for saved in self.stack)
+        return sum(bool(saved.files) and not saved.is_supplement for saved in self.stack)
 
     @property
     def top(self) -> str | None:
@@ -108,19 +118,19 @@ class UndoStore:
 
     def _cleanups(self) -> list[Saved]:
         """Newest first."""
-        return [saved for saved in reversed(self.stack) if not saved.continues]
+        return [saved for saved in reversed(self.stack) if not saved.is_supplement]
 
     def how_to_undo(self, number: int) -> str:
         numbers = [saved.number for saved in self._cleanups()]
         if number not in numbers:
             return "No copy was kept for undo, so run the cell that made it again."
         times = numbers.index(number) + 1
-        return (
-            "`%memundo` brings it back." if times == 1 else f"Run `%memundo` {times} times to bring it back."
-        )
+        if times == 1:
+            return "`%memundo` brings it back."
+        return f"Run `%memundo` {times} times to bring it back."
 
     def entries(self) -> Iterator[Entry]:
-        """The stack's own references, so that reports show them like anybody else's."""
+        """The stack's own references, so that reports show them like any other holder's."""
         for saved in self.stack:
             for key in (key for key in saved.kept if key not in saved.unsaved):
                 yield Entry(Owner(Kind.UNDO, KEPT_FOR_UNDO), KEPT_FOR_UNDO, Slot(saved.kept, key))
@@ -128,150 +138,189 @@ class UndoStore:
     def push(self, saved: Saved | None, plan: Plan) -> int:
         """Returns the cleanup's number. One that cannot be undone gets an entry too, so that undo says so."""
         number = next(self._numbers)
-        self.stack += filter(None, [saved])
+        if saved:
+            self.stack.append(saved)
         if plan.is_irreversible and self.depth:
+            # The number is negated so that `how_to_undo` does not offer this entry.
             self.stack.append(Saved(steps=tuple(plan.steps), number=-number))
         elif saved:
             saved.number, saved.steps = number, tuple(plan.steps)
         return number
 
-    def count_holders(self) -> bool:
+    def recount_references(self) -> bool:
         """Whether something large that is kept for undo has lost a holder since the last call."""
-        return any([saved.has_lost_a_holder() for saved in self.stack])  # noqa: C419 - each must count anew
+        return any([saved.has_lost_a_holder() for saved in self.stack])  # noqa: C419 - each must recount
 
-    def save(self, plan: Plan, evidence: Evidence, settings: Nbmem, room: Callable[[], int]) -> Saved:
+    def save(self, plan: Plan, snapshot: Snapshot, progress: ShowProgress) -> Saved:
         """Write what `plan` would destroy. Raises, leaving nothing behind, if any of it cannot be written."""
-        saved = Saved(continues=all(map(is_for_earlier_undo, plan.restores)))
+        saved = Saved(is_supplement=all(map(is_for_earlier_undo, plan.restores)))
         try:
-            self._write(saved, plan, evidence, settings, room)
+            self._write(saved, plan, snapshot, progress)
         except BaseException as error:
             saved.discard()
             if isinstance(error, KeyboardInterrupt):
                 print("Interrupted while saving for undo. Nothing was removed.", file=sys.stderr)
             if not isinstance(error, Exception):
                 raise
-            reason = (
-                str(error) if isinstance(error, NbmemError) else f"saving for undo failed ({brief(error)})"
-            )
-            raise CannotSave(reason) from None
+            if isinstance(error, NbmemError):
+                raise CannotSave(str(error)) from None
+            raise CannotSave(f"saving for undo failed ({brief(error)})") from None
         return saved
 
-    def _write(
-        self, saved: Saved, plan: Plan, evidence: Evidence, settings: Nbmem, room: Callable[[], int]
-    ) -> None:
-        heap, expected = evidence.heap, evidence.heap.size(plan.saved & plan.doomed)
-        taken = sum(each.nbytes for each in self.stack)
-        if taken + expected > settings.undo_limit:
-            raise NbmemError(
-                f"saving {wording.size(expected)} would take undo past its limit of "
-                f"{wording.size(settings.undo_limit)}. "
-                "Raise %config Nbmem.undo_limit, or give up the older copies with %memundo --forget"
-            )
-        place = self._folders.get(settings.undo_folder)
-        if place is None or not place.is_dir():
-            place = self._folders[settings.undo_folder] = folder.create(settings.undo_folder)
-        if expected > (free := shutil.disk_usage(place).free):
-            raise NbmemError(
-                f"saving needs {wording.size(expected)}, and {place.parent} has {wording.size(free)} free. "
-                "Choose another disk with %config Nbmem.undo_folder = PATH"
-            )
+    def _write(self, saved: Saved, plan: Plan, snapshot: Snapshot, progress: ShowProgress) -> None:
+        heap = snapshot.heap
+        expected = heap.size(plan.saved & plan.dying)
+        folder = self._folder_with_room(expected, snapshot.settings)
         for suffix in (".objects", ".data"):
-            saved.files.append(tempfile.NamedTemporaryFile(dir=place, suffix=suffix, delete=False))  # noqa: SIM115
-        chosen = Selection(evidence, plan.doomed)
-        with _progress_bar("Saving for undo", expected, self.show_progress) as advance:
-            saver = Saver(
-                saved.files[0],
-                saved.files[1],
-                evidence,
-                chosen,
-                advance,
-                room,
-            )
+            saved.files.append(tempfile.NamedTemporaryFile(dir=folder, suffix=suffix, delete=False))  # noqa: SIM115
+        selection = Selection(snapshot, plan.dying)
+        with _progress_bar("Saving for undo", expected, progress) as advance:
+            saver = Saver(saved.files[0], DataFile(saved.files[1], advance), snapshot, selection)
             saver.save_all(plan.restores)
         if saver.unsaved and not plan.buffers and saved.files[1].tell() == 0:
             raise NbmemError(f"{next(iter(saver.unsaved.values()))}, so removing it would free nothing")
         for file in saved.files:
             file.flush()
-            os.fsync(file.fileno())  # a full disk may say so only now
-        saved.kept, saved.nbytes = saver.kept, sum(file.tell() for file in saved.files)
-        saved.unsaved = saver.unsaved
-        reached = heap.below(*evidence.nodes(saved.kept.values()))
-        saved.serials = frozenset(
-            evidence.snapshot.births[node].serial for node in reached & heap.buffers.keys()
-        )
-        others = Selection(evidence, reached)
+            os.fsync(file.fileno())  # A full disk may only raise an error now.
+        saved.kept, saved.unsaved = saver.kept, saver.unsaved
+        saved.nbytes = sum(file.tell() for file in saved.files)
+        reached = heap.below(snapshot.nodes(saved.kept.values()))
+        saved.serials = frozenset(snapshot.births[node].serial for node in reached & heap.buffers.keys())
+        others = Selection(snapshot, reached)
         large = (id(heap.objects[node]) for node in others.large - others.above_buffers)
         saved.references = dict.fromkeys((saved.kept.keys() & large) - saved.unsaved.keys(), 0)
 
-    def undo(self, namespace: dict[str, Any], room: int, unguarded: Callable[[], Any]) -> Undo:
-        """The guard may stop the loading of more than there is `room` for, which loses nothing."""
+    def _folder_with_room(self, nbytes: int, settings: Nbmem) -> Path:
+        if sum(each.nbytes for each in self.stack) + nbytes > settings.undo_limit:
+            raise NbmemError(
+                f"saving {size(nbytes)} would take undo past its limit of {size(settings.undo_limit)}. "
+                "Raise %config Nbmem.undo_limit, or give up the older copies with %memundo --forget"
+            )
+        folder = self._folders.get(settings.undo_folder)
+        if folder is None or not folder.is_dir():
+            folder = self._folders[settings.undo_folder] = create_folder(settings.undo_folder)
+        if nbytes > (free := shutil.disk_usage(folder).free):
+            raise NbmemError(
+                f"saving needs {size(nbytes)}, and {folder.parent} has {size(free)} free. "
+                "Choose another disk with %config Nbmem.undo_folder = PATH"
+            )
+        return folder
+
+    def undo(
+        self, namespace: dict[str, Any], room: int, unguarded: Callable[[], Any], progress: ShowProgress
+    ) -> Undo:
+        """The guard stays on while more than `room` bytes are loaded. If it stops that, nothing is lost."""
         restored: list[str] = []
         failures: list[str] = []
         for saved in self.stack[::-1]:
             if not saved.files:
                 self.stack.remove(saved)
-                note = (
-                    f"The last cleanup ({wording.listing(saved.steps)}) removed nothing that can come back."
-                )
+                note = f"The last cleanup ({listing(saved.steps)}) removed nothing that can come back."
                 return Undo(notes=(*failures, note), remaining=self.depth)
             room -= saved.nbytes
             try:
                 with unguarded() if room > 0 else contextlib.nullcontext():
-                    restores = self._load(saved)
+                    restores = self._load(saved, progress)
             except NbmemError as error:
                 # Only a second failure goes on to the cleanup before, which the user may not want back.
-                if not saved.has_failed or saved is self.stack[0]:
+                is_oldest = saved is self.stack[0]
+                if not saved.has_failed or is_oldest:
                     saved.has_failed = True
-                    onward = (
-                        ""
-                        if saved is self.stack[0]
-                        else " If it fails again, it goes on to the cleanup before."
-                    )
+                    onward = "" if is_oldest else " If it fails again, it goes on to the cleanup before."
                     raise NbmemError(f"{error}{onward}") from None
-                failures.append(f"{wording.listing(saved.steps) or 'An earlier cleanup'}: {error}")
+                failures.append(f"{listing(saved.steps) or 'An earlier cleanup'}: {error}")
                 room += saved.nbytes
                 continue
             with uninterrupted(), unguarded():
                 restored += filter(None, (_put_back(restore, namespace) for restore in restores))
                 self.stack.remove(saved)
                 saved.discard()
-            if not saved.continues:
+            if not saved.is_supplement:
                 break
+        for name in self.removed.keys() & namespace.keys():
+            del self.removed[name]
         return Undo(tuple(dict.fromkeys(restored)), tuple(failures), self.depth)
 
-    def _load(self, saved: Saved) -> Any:
+    def _load(self, saved: Saved, progress: ShowProgress) -> Any:
         saved.files[0].seek(0)
         try:
             with (
-                _progress_bar("Restoring", saved.nbytes, self.show_progress) as advance,
-                tensors.quietly(),
-                tensors.plainly(),
+                _progress_bar("Restoring", saved.nbytes, progress) as advance,
+                tensors.no_overrides(),
+                tensors.no_inference_mode(),
             ):
-                return Loader(saved.files[0], saved.files[1], saved.kept, advance).load()
+                return Loader(saved.files[0], DataFile(saved.files[1], advance), saved.kept).load()
         except Exception as error:
-            is_memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
-            remedy = (
-                f"Free {wording.size(saved.nbytes)} with del or %memclean --no-undo, then"
-                if is_memory
-                else "Once that is fixed,"
-            )
-            raise NbmemError(
-                f"Undo failed ({brief(error)}). The saved copy is kept. {remedy} run %memundo again."
-            ) from None
+            remedy = "Once that is fixed,"
+            if isinstance(error, MemoryError) or "memory" in str(error).lower():
+                remedy = f"Free {size(saved.nbytes)} with del or %memclean --no-undo, then"
+            message = f"Undo failed ({brief(error)}). The saved copy is kept. {remedy} run %memundo again."
+            raise NbmemError(message) from None
 
     def forget(self) -> Undo:
-        note = (
-            f"Gave up {wording.count(self.depth, 'saved cleanup')}, "
-            f"{wording.size(sum(s.nbytes for s in self.stack))} on disk."
-        )
+        nbytes = sum(saved.nbytes for saved in self.stack)
+        note = f"Gave up {count(self.depth, 'saved cleanup')}, {size(nbytes)} on disk."
         while self.stack:
             self.stack.pop().discard()
         return Undo(notes=(note,))
 
 
 def _put_back(restore: Restore, namespace: dict[str, Any]) -> str | None:
-    """A container of the user's can refuse, and that must not cost the rest."""
+    """If a container of the user's raises, the value gets a new name, and the other restores go on."""
     try:
         return restore.put_back(namespace)
     except Exception as error:
         return f"{Restore.put_back(restore, namespace)} (because {restore.label} refused it: {brief(error)})"
+
+
+def _places(chosen: str) -> list[Path]:
+    usual = [str(process.cache_folder()), tempfile.gettempdir()]
+    if os.name == "posix":
+        usual.append("/var/tmp")
+    return [Path(os.path.expanduser(place)) for place in ([chosen] if chosen else usual)]
+
+
+def create_folder(chosen: str) -> Path:
+    """A new folder that only the user can read, inside `chosen` or else the first usual place that works."""
+    problems, prefix = [], f"undo-{socket.gethostname()}-{os.getpid()}-"
+    for place in _places(chosen):
+        if is_in_ram(place):
+            problems.append(f"{place} is in RAM")
+            continue
+        try:
+            place.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=prefix, dir=place.resolve()))
+        except OSError as error:
+            problems.append(f"{place}: {error.strerror}")
+            continue
+        (folder / ".nbmem").touch(0o600)
+        atexit.register(_remove_own, folder, os.getpid())
+        remove_abandoned_folders(chosen)
+        return folder
+    remedy = "Set one with %config Nbmem.undo_folder = PATH"
+    raise NbmemError(f"there is no folder to save to ({'; '.join(problems)}). {remedy}")
+
+
+def is_in_ram(path: Path) -> bool:
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _IN_RAM
+
+
+def _remove_own(folder: Path, pid: int) -> None:
+    if os.getpid() == pid:  # A forked worker runs the same exit handlers.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned_folders(chosen: str) -> None:
+    """Remove the folders of kernels that were killed."""
+    for folder in (place / each for place in _places(chosen) for each in glob.glob("undo-*", root_dir=place)):
+        name = re.fullmatch(_FOLDER_NAME, folder.name)
+        with contextlib.suppress(OSError):
+            if name and (folder / ".nbmem").exists():
+                if name["host"] == socket.gethostname():
+                    is_abandoned = not psutil.pid_exists(int(name["pid"]))
+                else:
+                    is_abandoned = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER
+                if is_abandoned:
+                    shutil.rmtree(folder)

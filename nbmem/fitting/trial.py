@@ -1,36 +1,43 @@
-"""Runs the user's training code at one batch size, ends it early, and leaves no trace. It imports torch."""
+"""Runs the user's training code at one batch size, ends it early, and notes each storage's lifetime."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import io
 import sys
 import traceback
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbmem.cleaning.apply import uninterrupted
-from nbmem.fitting.extrapolate import Allocation
-from nbmem.fitting.keepsake import Contents, Keepsake, roles_in
-from nbmem.fitting.trace import Trace, TrialOver, storages_in
-from nbmem.heap import census, inert
+from nbmem.errors import uninterrupted
+from nbmem.fitting.backup import StorageBackup, TrainingStateBackup, roles_in, storages_in
+from nbmem.fitting.prediction import Allocation
+from nbmem.heap import gc_queries, safe_access
+from nbmem.libraries.torch import tensors
+from nbmem.wording import MIB
+
+_MOST_OPERATORS = 200_000  # A trial ends after this many operators with no optimizer step.
+_UNDECLARED_WRITES = ("running_mean", "running_var", "running_min", "running_max")
 
 
 @dataclass
-class Subject:
+class TrainingCode:
     """The code to try, and where its state is."""
 
     step: Callable[[int], object]
     namespace: dict[str, Any]
     roots: list[object]
-    contents: Contents
+    contents: StorageBackup
     unguarded: Callable[[], Any]
 
 
@@ -42,9 +49,9 @@ class Outcome:
     is_cut_short: bool
 
 
-def run(subject: Subject, batch_size: int) -> Outcome:
-    keepsake = Keepsake(subject.namespace, subject.roots)
-    trace, steps = Trace(keepsake.existing, subject.contents.protect), Counter[int]()
+def run_trial(code: TrainingCode, batch_size: int) -> Outcome:
+    backup = TrainingStateBackup(code.namespace, code.roots)
+    trace, steps = Trace(backup.existing, code.contents.protect), Counter[int]()
     stepping: list[int] = []
 
     def before_step(optimizer: Any, *_: object) -> None:
@@ -52,7 +59,7 @@ def run(subject: Subject, batch_size: int) -> Outcome:
 
     def after_step(optimizer: Any, *_: object) -> None:
         del stepping[stepping.index(id(optimizer)) :]
-        if stepping:  # a subclass or a wrapper is still in its own `step`
+        if stepping:  # A subclass or a wrapper is still in its own `step`.
             return
         _label(trace, [optimizer])
         trace.note_step()
@@ -63,18 +70,18 @@ def run(subject: Subject, batch_size: int) -> Outcome:
     old_gradients: list[tuple[Any, Any]] = []
     used: Counter[str] = Counter()
     try:
-        old_gradients = keepsake.set_gradients_aside()
+        old_gradients = backup.set_gradients_aside()
         with (
             register_optimizer_step_pre_hook(before_step),
             register_optimizer_step_post_hook(after_step),
             _no_checkpoints(lambda: bool(steps)),
             _eager(),
         ):
-            _until_over(trace, subject.step, batch_size)
+            _run_until_over(trace, code.step, batch_size)
             # Only a second step shows a forward pass with the optimizer's state in place.
-            if steps and max(steps.values()) == 1 and steps.keys() <= set(map(id, keepsake.stateful)):
-                _until_over(trace, subject.step, batch_size)
-        _label(trace, census.instances(inert.subclasses(torch.nn.Module)), only_if_used=True)
+            if steps and max(steps.values()) == 1 and steps.keys() <= set(map(id, backup.stateful)):
+                _run_until_over(trace, code.step, batch_size)
+        _label(trace, gc_queries.instances(safe_access.subclasses(torch.nn.Module)), only_if_used=True)
         for tensor, grad in old_gradients:
             if trace.has_used(tensor):
                 used.update({str(each.device): each.nbytes() for each in storages_in(grad)})
@@ -82,10 +89,10 @@ def run(subject: Subject, batch_size: int) -> Outcome:
             used[each.device] += each.nbytes * (each.step < 0)
         return Outcome(trace.finish(), used, trace.steps, trace.is_cut_short)
     finally:
-        with uninterrupted(), subject.unguarded():
-            subject.contents.restore()
-            keepsake.restore()
-            del keepsake, old_gradients
+        with uninterrupted(), code.unguarded():
+            code.contents.restore()
+            backup.restore()
+            del backup, old_gradients
             gc.collect(1)
 
 
@@ -94,7 +101,7 @@ def _label(trace: Trace, stateful: list[Any], only_if_used: bool = False) -> Non
         trace.label(role, [each for each in found if not only_if_used or trace.has_used(each)])
 
 
-def _until_over(trace: Trace, step: Callable[[int], object], batch_size: int) -> None:
+def _run_until_over(trace: Trace, step: Callable[[int], object], batch_size: int) -> None:
     try:
         with trace:
             step(batch_size)
@@ -104,40 +111,30 @@ def _until_over(trace: Trace, step: Callable[[int], object], batch_size: int) ->
 
 @contextlib.contextmanager
 def _no_checkpoints(has_stepped: Callable[[], bool]) -> Iterator[None]:
-    """Saving ends the trial, or before the first step goes nowhere.
+    """Saving a checkpoint ends the trial. Before the first optimizer step, it writes nothing instead.
 
-    What is replaced are the helpers that `save` looks up on each call, which also covers
-    `from torch import save`.
+    It patches the helpers that `torch.save` looks up on each call, so it covers `from torch import save`.
     """
 
-    def diverted(open_file: Callable[..., Any]) -> Callable[..., Any]:
-        def opener(file: object, *mode: str) -> Any:
-            if isinstance(file, io.BytesIO) or (mode and "r" in mode[0]):
-                return open_file(file, *mode)
-            if has_stepped():
-                raise TrialOver
-            return open_file(_Nowhere(), *mode)
-
-        return opener
-
-    def end_trial(*_: object, **__: object) -> None:
+    def end_if_stepped(*_: object, **__: object) -> None:
         if has_stepped():
             raise TrialOver
 
+    def open_nowhere(open_file: Callable[..., Any], file: object, *mode: str) -> Any:
+        if isinstance(file, io.BytesIO) or (mode and "r" in mode[0]):
+            return open_file(file, *mode)
+        end_if_stepped()
+        return open_file(_Nowhere(), *mode)
+
     with contextlib.ExitStack() as stack:
         for name in ("_open_zipfile_writer", "_open_file_like"):
-            stack.enter_context(
-                mock.patch.object(torch.serialization, name, diverted(getattr(torch.serialization, name)))
-            )
-        for module, name in (
-            ("safetensors.torch", "serialize_file"),
-            ("transformers.modeling_utils", "PreTrainedModel"),
-        ):
-            if found := inert.loaded(module, name):
-                owner, attribute = (
-                    (found, "save_pretrained") if isinstance(found, type) else (sys.modules[module], name)
-                )
-                stack.enter_context(mock.patch.object(owner, attribute, end_trial))
+            opener = functools.partial(open_nowhere, getattr(torch.serialization, name))
+            stack.enter_context(mock.patch.object(torch.serialization, name, opener))
+        if safe_access.loaded("safetensors.torch", "serialize_file"):
+            module = sys.modules["safetensors.torch"]
+            stack.enter_context(mock.patch.object(module, "serialize_file", end_if_stepped))
+        if model_class := safe_access.loaded("transformers.modeling_utils", "PreTrainedModel"):
+            stack.enter_context(mock.patch.object(model_class, "save_pretrained", end_if_stepped))
         yield
 
 
@@ -150,3 +147,120 @@ def _eager() -> Any:
     """Compiled code hides its operators, and would be compiled again for each size."""
     is_possible = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
     return torch.compiler.set_stance("force_eager") if is_possible else contextlib.nullcontext()
+
+
+class TrialOver(BaseException):
+    """Not an `Exception`, so that the user's own handlers let it through."""
+
+
+class Trace(TorchDispatchMode):
+    """`existing` has the roles of earlier storages, by id. `protect` gets each before it is written to."""
+
+    def __init__(self, existing: dict[int, str], protect: Callable[[Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._existing, self._protect = existing, protect
+        self._alive: dict[int, tuple[int, object]] = {}  # the place in `allocations`, and a weak reference
+        self._made_here: set[int] = set()
+        self._now = self._stepped_at = 0
+        self.allocations: list[Allocation] = []
+        self.steps = 0
+        self.is_cut_short = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, origin = kwargs or {}, (str(func), _call_site())
+        inputs = list(storages_in([*args, *kwargs.values()]))
+        for storage in inputs:
+            self._record_storage(storage, ("given to", origin))
+        for position, name in _written(func):
+            for storage in storages_in(args[position] if position < len(args) else kwargs.get(name)):
+                if id(storage) not in self._made_here:
+                    self._protect(storage)
+        gpu = next((each.device for each in inputs if each.device.type == "cuda"), None)
+        freed = _freed_so_far(gpu)
+        result = func(*args, **kwargs)
+        outputs = list(storages_in(result))
+        self._made_here.update([id(storage) for storage in outputs if self._record_storage(storage, origin)])
+        if "convolution" in origin[0]:
+            # oneDNN works on reordered copies. cuDNN takes what room there is, and makes do with less.
+            scratch, most = 0 if gpu else sum(each.nbytes() for each in [*inputs, *outputs]), None
+        elif gpu and func is torch.ops.aten.sum.dim_IntList and args[1] and 0 in args[1]:
+            # A sum over the batch, as for a bias's gradient, takes a buffer that tiny batches do without.
+            most = torch.cuda.get_device_properties(gpu).multi_processor_count * MIB
+            scratch = 2 * args[0].numel() * args[0].element_size()
+        else:
+            scratch, most = _freed_so_far(gpu) - freed, None
+        if scratch:
+            device, now = str(gpu or "cpu"), self._now
+            allocation = Allocation(device, scratch, "activations", self.steps, origin, now, now + 1)
+            self.allocations.append(allocation._replace(is_scratch=True, most=most))
+        self._now += 1
+        if self._now > self._stepped_at + _MOST_OPERATORS:
+            self.is_cut_short = True
+            raise TrialOver
+        return result
+
+    def _record_storage(self, storage: Any, origin: Hashable) -> bool:
+        """Returns whether it is new."""
+        key, extent = id(storage), tensors.StorageReader().extent(storage)
+        is_known = key in self._alive
+        if extent is None or (is_known and self.allocations[self._alive[key][0]].nbytes == extent.nbytes):
+            return False
+        if is_known:  # It was resized.
+            self._end(key)
+        is_old = not is_known and key in self._existing
+        device, nbytes = extent.device, extent.nbytes
+        if is_old:
+            allocation = Allocation(device, nbytes, self._existing[key], -1, key, 0, None)
+        else:
+            allocation = Allocation(device, nbytes, "activations", self.steps, origin, self._now, None)
+        self._alive[key] = len(self.allocations), weakref.ref(storage, functools.partial(self._died, key))
+        self.allocations.append(allocation)
+        return not is_known and not is_old
+
+    def _end(self, key: int) -> None:
+        position, _ = self._alive.pop(key)
+        allocation = self.allocations[position]
+        self.allocations[position] = allocation._replace(died=max(self._now, allocation.born + 1))
+
+    def _died(self, key: int, _: object) -> None:
+        self._end(key)
+        self._made_here.discard(key)
+
+    def has_used(self, tensor: Any) -> bool:
+        return any(id(storage) in self._alive for storage in storages_in(tensor))
+
+    def label(self, role: str, found: list[Any]) -> None:
+        for storage in storages_in(found):
+            self._record_storage(storage, role)
+            if known := self._alive.get(id(storage)):
+                self.allocations[known[0]] = self.allocations[known[0]]._replace(role=role)
+
+    def note_step(self) -> None:
+        self.steps, self._stepped_at = self.steps + 1, self._now
+
+    def finish(self) -> list[Allocation]:
+        self._alive.clear()
+        return self.allocations
+
+
+def _freed_so_far(gpu: Any) -> int:
+    statistics = torch.cuda.memory_stats_as_nested_dict(gpu) if gpu is not None else {}
+    return int(statistics.get("requested_bytes", {}).get("all", {}).get("freed", 0))
+
+
+@functools.cache
+def _written(func: Any) -> list[tuple[int, str]]:
+    """The arguments that an operator writes to. Batch norm does not declare its running statistics."""
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES
+    ]
+
+
+def _call_site() -> Hashable:
+    """Tells a dataset's operators, whose number depends on the batch size, from the model's."""
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch._dynamo", "torch._compile")):
+        frame = frame.f_back
+    return frame and (frame.f_code.co_name, frame.f_lineno, frame.f_globals.get("__name__"))

@@ -1,1 +1,365 @@
-"""Sees the end of RAM coming while a cell runs: warns, stops the cell, and keeps a crash record."""
+"""Watches RAM while a cell runs: warns near the limit, stops the cell before it, and keeps a crash record.
+
+`Guard` reads RAM on the sampler's thread, and `trend` decides from those numbers. To act, it signals the main
+thread, where `growth` finds the variable that is growing and `stopping` raises the error. A stop waits for
+`unfinished` work such as a save, and `tracing` then raises it before the next statement. `crash` keeps a file
+that outlives the kernel. A "level" is the RAM that this process and its workers use, and "room" is what is
+left under a limit.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from nbmem import render, thresholds
+from nbmem.analysis.scan import Scope
+from nbmem.devices.host import malloc, process
+from nbmem.devices.host.limits import HardLimit, Limit, Ram, nearest_that_kills
+from nbmem.errors import Faults, MemoryGuardError
+from nbmem.guard import crash, messages, stopping
+from nbmem.guard.growth import Growth, GrowthWatch, Variable, can_search_the_heap, largest, measure_variables
+from nbmem.guard.trend import AcrossCells, Trend
+from nbmem.guard.unfinished import Files
+from nbmem.heap import safe_access
+from nbmem.heap.frames import clearing_frames
+from nbmem.history import History
+from nbmem.libraries.torch.steps import Steps
+from nbmem.settings import Nbmem
+from nbmem.tracking.sampler import INTERVAL, CellSampler, Watcher
+from nbmem.wording import GIB, MIB
+
+# SIGURG is ignored by default, so a late one is harmless. Job schedulers use SIGUSR1.
+_SIGNAL = getattr(signal, "SIGURG", None) or signal.SIGABRT
+_FASTEST_GROWTH = 20 * GIB  # bytes a second; it sets how long the system's figures may go unread
+_LONGEST_GAP = 0.5  # seconds between readings of those figures
+_FAST_INTERVAL, _SLOW_INTERVAL = 0.004, 0.2
+_STEP_FACTOR = 7  # Gradients and an optimizer's first step need at most this many times the model's size.
+
+
+class _CellGrowth(NamedTuple):
+    """What a cell did to RAM."""
+
+    start: int
+    end: int
+    was_warned: bool
+    was_stopped: bool
+    used_nbmem: bool  # It ran a report or a cleanup, which is what helps near the limit.
+
+
+class Guard(Watcher):
+    job = "guard against running out of memory"
+
+    def __init__(
+        self,
+        shell: Any,
+        settings: Nbmem,
+        ram: Ram,
+        history: History,
+        faults: Faults,
+        scope: Callable[[], Scope],
+    ) -> None:
+        self._shell, self._settings, self._ram, self._history = shell, settings, ram, history
+        self._contained, self._scope, self._pid = faults.contained, scope, os.getpid()
+        self._hard_limit = HardLimit()
+        self._watch: GrowthWatch | None = None
+        self._stopper: stopping.Stopper | None = None  # It is made when the cell first needs one.
+        self._files, self._steps, self._across_cells = Files(), Steps(self._before_step), AcrossCells()
+        self._start, self._used_nbmem = 0, False
+        self._cell_growth: _CellGrowth | None = None
+        self._limits: list[Limit] = []
+        self._read_at, self._level_read, self._setting_read = 0.0, 0, ""
+        self._request: tuple[str, Limit, Trend] | None = None  # what the main thread is asked to do
+        self._unprinted: list[str] = []
+        self._printer: threading.Thread | None = None
+        self._pauses, self._is_acting = 0, False
+        self._is_preparing_warning = False
+        self._previous_handler: Any = None
+        notebook = os.environ.get("JPY_SESSION_NAME", "")
+        kernel = os.path.basename(getattr(getattr(shell.parent, "parent", None), "connection_file", ""))
+        kills = ram.kills_so_far()
+        self._crash = crash.take(notebook, kernel, kills)
+        self._recorder = crash.Recorder(notebook, kernel, kills)
+
+    def close(self) -> None:
+        self.code_ended()
+        self._steps.remove()
+        self._recorder.close()
+        if signal.getsignal(_SIGNAL) == self._on_signal:
+            signal.signal(_SIGNAL, self._previous_handler or signal.SIG_DFL)
+
+    def cell_started(self, cell: int | None, source: str) -> None:
+        if self._crash:  # It is shown in a cell, since nobody sees what is printed during startup.
+            previous_crash, self._crash = self._crash, None
+            render.show(previous_crash)
+        self._recorder.begin(cell, source)
+        self._files = Files()
+        self.rearm()
+
+    def rearm(self) -> None:
+        """Start from the present level and settings."""
+        level, in_workers, limits = self._read()
+        self._close_stopper()
+        self._watch, self._request = GrowthWatch(level, in_workers), None
+        self._start, self._used_nbmem = level, False
+        self._watch_steps_if_near(level, limits)
+        self._record(limits[0], is_running=True)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(_SIGNAL) != self._on_signal:
+            self._previous_handler = signal.signal(_SIGNAL, self._on_signal)
+        self._impose_hard_limit(limits)
+
+    def sampled(self, sampler: CellSampler) -> None:
+        if self._unprinted and not (self._printer and self._printer.is_alive()):
+            # Printing can take long enough for a fast leak to reach the limit, so it gets its own thread.
+            self._printer = threading.Thread(target=self._print_messages, name="nbmem warning", daemon=True)
+            self._printer.start()
+        if (watch := self._watch) is None:
+            return
+        trend = watch.trend
+        level, in_workers, limits = self._read()
+        request = watch.add(level, in_workers, limits)
+        if (stopper := self._stopper) and stopper.is_due:
+            request = "stop", nearest_that_kills(limits)
+        self._watch_steps_if_near(level, limits)
+        is_close = limits[0].room < max(256 * MIB, 3 * watch.trend.burst)
+        is_far = sampler.seconds > _LONGEST_GAP and limits[0].room > _FASTEST_GROWTH * _SLOW_INTERVAL
+        usual = _SLOW_INTERVAL if is_far else INTERVAL
+        sampler.interval = _FAST_INTERVAL if request or (is_close and watch.trend.is_growing) else usual
+        sampler.in_workers = max(sampler.in_workers, in_workers)
+        if request and self._settings.guard != "off" and not self._pauses and not self._is_acting:
+            # While the main thread cannot respond, as during `backward()`, only trimming can make room.
+            if self._request and request[0] == "stop":
+                malloc.trim()
+            self._request = (*request, trend)
+        is_overdue = self._is_preparing_warning and request and request[0] == "stop"
+        # The signal is sent again and again, since one that arrives just before a wait does not end it.
+        if is_overdue or (self._request and not self._is_acting):
+            self._signal_main_thread()
+        if self._recorder.is_outdated(limits[0]):
+            self._record(limits[0], is_running=True)
+
+    def code_ended(self) -> None:
+        watch, self._watch, self._request = self._watch, None, None
+        was_stopped = bool(self._stopper and self._stopper.raised)
+        self._close_stopper()
+        self._steps.forget()
+        self._hard_limit.lift()
+        if watch:
+            end = self._read()[0]
+            self._cell_growth = _CellGrowth(self._start, end, watch.has_warned, was_stopped, self._used_nbmem)
+
+    def _close_stopper(self) -> None:
+        if self._stopper:
+            self._unprinted += self._stopper.close()
+            self._stopper = None
+
+    def cell_ended(self, result: Any) -> None:
+        if self._printer:
+            self._printer.join()
+        self._print_messages()
+        error = result and result.error_in_exec
+        if safe_access.is_a(error, stopping.ERRORS) and safe_access.attribute(error, "_render_traceback_"):
+            # IPython notes a traceback for `%debug` only when it has formatted that one itself.
+            self._shell.InteractiveTB.tb = error.__traceback__
+        growth, self._cell_growth = self._cell_growth, None
+        level, _, limits = self._read()
+        if growth:
+            self._check_after_cell(growth, result, level, limits)
+            self._print_messages()
+        self._record(limits[0], is_running=False)
+
+    def _read_now(self) -> tuple[int, Limit]:
+        """The level, and the nearest limit that kills, from fresh figures."""
+        level = self._ram.level(pause_factor=3)
+        return level, nearest_that_kills(self._ram.limits(level))
+
+    def _read(self) -> tuple[int, int, list[Limit]]:
+        """The level, the workers' part of it, and the limits, nearest first. Recent figures are reused."""
+        now, known = time.monotonic(), self._limits
+        is_near = bool(known) and known[0].room < known[0].total / 3
+        in_workers = self._ram.workers.estimate(pause_factor=3 if is_near else 50)
+        level = process.anonymous() + in_workers
+        room = known[0].room - max(0, level - self._level_read) if known else 0
+        is_stale = now - self._read_at >= min(_LONGEST_GAP, room / _FASTEST_GROWTH)
+        if is_stale or self._settings.guard != self._setting_read:
+            self._limits, self._read_at, self._level_read = self._ram.limits(level), now, level
+            self._setting_read = self._settings.guard
+        gain = level - self._level_read
+        return level, in_workers, [limit._replace(used=limit.used + gain) for limit in self._limits]
+
+    def _signal_main_thread(self) -> None:
+        if signal.getsignal(_SIGNAL) != self._on_signal:
+            self._request = None  # The cell has installed its own handler for this signal.
+        elif hasattr(signal, "pthread_kill"):  # A real signal also ends a wait, such as one for workers.
+            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+        else:
+            _thread.interrupt_main(_SIGNAL)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        watch, request = self._watch, self._request
+        if request is None and callable(self._previous_handler):
+            self._previous_handler(number, frame)
+        if self._is_preparing_warning and self._stopper:
+            # A warning can take seconds to prepare, and meanwhile the jobs of a pool go on allocating.
+            self._is_preparing_warning = False  # A further signal must not interrupt the next line.
+            self._is_preparing_warning = not self._stopper.cancel_jobs_if_due()
+        if request is None or self._is_acting:
+            return
+        self._is_acting = True
+        try:
+            action, limit, trend = request
+            # Each stop starts a new trend, so a request from an older one has been answered already.
+            if watch and watch.trend is trend and frame and not self._pauses and os.getpid() == self._pid:
+                self._act(watch, action, limit, frame)
+        finally:
+            self._request, self._is_acting = None, False
+
+    def _act(self, watch: GrowthWatch, action: str, limit: Limit, frame: FrameType) -> None:
+        __tracebackhide__ = True
+        stopper = self._ensure_stopper(watch)
+        if action != "stop":
+            self._is_preparing_warning = True
+            try:
+                self._prepare_warning(watch, action, limit, frame)
+            finally:
+                self._is_preparing_warning = False
+            if not stopper.unreported_cancellations:
+                return
+            limit = self._read_now()[1]
+        stopper.on_signal(limit, frame, lambda: self._find_growth(watch, limit, frame))
+
+    def _prepare_warning(self, watch: GrowthWatch, action: str, limit: Limit, frame: FrameType) -> None:
+        if action == "measure":
+            try:
+                with self._paused(), clearing_frames():
+                    watch.measure(limit, self._scope())
+                    if can_search_the_heap(limit.room):
+                        self._files.ignore_logs()
+                return
+            except Exception as error:
+                growth = watch.unexplained_growth(limit, error)
+        else:
+            growth = self._find_growth(watch, limit, frame)
+        self._unprinted.append(messages.warning(growth))
+
+    def _find_growth(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
+        try:
+            with self._paused(), clearing_frames():
+                return watch.find_growth(limit, self._scope(), frame, self._ram.workers.read)
+        except Exception as error:  # The stop matters more than its explanation.
+            return watch.unexplained_growth(limit, error)
+        finally:
+            self._recorder.mark_outdated()
+
+    def _ensure_stopper(self, watch: GrowthWatch) -> stopping.Stopper:
+        if self._stopper is None:
+            self._stopper = stopping.Stopper(
+                watch, self._files, self._steps, self._read_now, self._is_users, self._contained
+            )
+        return self._stopper
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return frame.f_globals is self._shell.user_global_ns
+
+    def _before_step(self, optimizer: object) -> None:
+        __tracebackhide__ = True
+        watch, need = self._watch, 0
+        is_in_the_cell = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
+        if watch is None or not is_in_the_cell or self._pauses or self._settings.guard == "off":
+            return
+        with self._contained("predict an optimizer's step"):
+            need = self._steps.begin(optimizer)
+        if need >= thresholds.LEAST_GROWTH:
+            self._is_acting = True
+            try:
+                self._ensure_stopper(watch).before_step(
+                    need,
+                    sys._getframe(),
+                    lambda: self._find_growth(watch, self._read_now()[1], sys._getframe()),
+                )
+            finally:
+                self._is_acting = False
+
+    def _watch_steps_if_near(self, level: int, limits: list[Limit]) -> None:
+        """Hook optimizers' steps only when one of them could need all the room that is left."""
+        if self._settings.guard != "off" and nearest_that_kills(limits).room < _STEP_FACTOR * level:
+            self._steps.install()
+
+    def _check_after_cell(self, growth: _CellGrowth, result: Any, level: int, limits: list[Limit]) -> None:
+        """A quick cell ends before any sample. Failing it afterwards still ends a Run All."""
+        across, gained = self._across_cells, growth.end - growth.start
+        across.add(gained, limits[0])
+        if growth.was_stopped:
+            across.note_stop(limits[0])
+        elif growth.was_warned:
+            across.note_warning(limits[0])
+        if growth.was_stopped or growth.used_nbmem or self._settings.guard == "off":
+            return
+        if result and result.success and across.must_stop(gained, level, nearest_that_kills(limits)):
+            malloc.trim()
+            level, limit = self._read_now()
+            if across.must_stop(min(gained, level - growth.start), level, limit):
+                across.note_stop(limit)
+                text = messages.stop_after_a_cell(limit, gained, self._largest_holder())
+                result.error_in_exec = error = MemoryGuardError(text.replace("`", ""))
+                self._shell.last_execution_succeeded = False
+                self._shell.showtraceback((MemoryGuardError, error, None), exception_only=True)
+                return
+        if across.must_warn(gained, level, limits[0]):
+            across.note_warning(limits[0])
+            self._unprinted.append(messages.warning_after_a_cell(limits[0], gained, self._largest_holder()))
+
+    def _largest_holder(self) -> Variable | None:
+        with contextlib.suppress(RuntimeError), clearing_frames():  # Another thread changed something.
+            return largest(measure_variables(self._scope()).values())
+        return None
+
+    def _print_messages(self) -> None:
+        """Never call this from the signal's handler, which may have interrupted a `print`."""
+        while self._unprinted:
+            print(self._unprinted.pop(0), file=sys.stderr, flush=True)
+
+    def paused_for_nbmem(self) -> contextlib.AbstractContextManager[None]:
+        self._used_nbmem = True
+        return self._paused()
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """nbmem's own snapshots and cleanups are what helps near the limit, so they are never stopped."""
+        self._pauses += 1
+        self._hard_limit.lift()
+        before = process.anonymous()
+        try:
+            yield
+        finally:
+            if self._watch and self._pauses == 1:
+                self._watch.trend.discount(max(0, process.anonymous() - before))
+            self._pauses -= 1
+            if self._watch and not self._pauses and self._settings.guard_is_hard:
+                self._impose_hard_limit(self._ram.limits())
+
+    def _impose_hard_limit(self, limits: list[Limit]) -> None:
+        if self._settings.guard_is_hard and self._settings.guard != "off":
+            limit = nearest_that_kills(limits)
+            self._hard_limit.impose(limit.room - limit.total // 100)
+        else:
+            self._hard_limit.lift()
+
+    def _record(self, limit: Limit, is_running: bool) -> None:
+        watch, cells = self._watch, self._history.cells
+        if watch and watch.variables:
+            held = {variable.label: variable.nbytes for variable in watch.variables.values()}
+        else:
+            sizes = cells[-1]._held if cells else {}
+            held = {f"`{name}`": nbytes for (name, device), nbytes in sizes.items() if device == "cpu"}
+        self._recorder.write(limit, held, watch.trend.burst if watch else 0, is_running)

@@ -11,37 +11,30 @@ import stat
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbmem import lazy
-from nbmem.meters import host
-from nbmem.meters.pressure import Line
+import psutil
+
+from nbmem.devices.host import process
+from nbmem.devices.host.limits import Limit
+from nbmem.records import Crash
 from nbmem.wording import MIB
 
-if TYPE_CHECKING:
-    import psutil
-
-    from nbmem import records
-else:
-    psutil = lazy.Module("psutil")
-    records = lazy.Module("nbmem.records")
-
 FORMAT = 1
-_SIZE = 4096  # one page, always written whole
+_RECORD_SIZE = 4096  # one page, always written whole
 _MOST_POINTS = 24
 _MOST_RECORDS = 20
-_ABANDONED_AFTER = 14 * 24 * 3600
-_NEAR = 0.9
+_ABANDONED_AFTER = 14 * 24 * 3600  # seconds
+_RAN_OUT_SHARE = 0.9  # A kernel that died this near its limit probably ran out of memory.
 
 
 def folder() -> Path:
-    return host.cache_folder() / "crashes"
+    return process.cache_folder() / "crashes"
 
 
 def _lock(descriptor: int) -> bool:
-    """The lock goes with its process, and is seen from other containers and hosts. A fork does not get it."""
+    """The lock ends with its process, is seen from other containers and hosts, and is not inherited."""
     if sys.platform == "win32":
         return False
     import fcntl
@@ -62,17 +55,13 @@ def _write_at_start(descriptor: int, data: bytes) -> None:
 
 
 class Recorder:
-    """Without a folder that it can write to, it does nothing."""
+    """Writes this kernel's record. Without a folder that it can write to, it does nothing."""
 
     def __init__(self, notebook: str, kernel: str, kills: dict[str, int]) -> None:
         self._state: dict[str, Any] = {"format": FORMAT, "notebook": notebook[-200:], "kernel": kernel[-100:]}
-        self._state |= {
-            "pid": os.getpid(),
-            "kills": dict(list(kills.items())[:2]),
-            "cell": None,
-            "source": "",
-        }
-        self._climb: list[tuple[float, int]] = []
+        self._state |= {"pid": os.getpid(), "kills": dict(list(kills.items())[:2])}
+        self._state |= {"cell": None, "source": ""}
+        self._points: list[tuple[float, int]] = []  # (seconds into the cell, bytes used)
         self._started = self._written_at = 0.0
         self._descriptor: int | None = None
         self.path = ""
@@ -85,27 +74,27 @@ class Recorder:
 
     def begin(self, cell: int | None, source: str) -> None:
         self._state |= {"cell": cell, "source": source}
-        self._started, self._climb = time.monotonic(), []
+        self._started, self._points = time.monotonic(), []
 
-    def is_behind(self, line: Line) -> bool:
-        is_old = not self._climb or time.monotonic() > self._written_at + 1
-        return is_old or abs(line.used - self._climb[-1][1]) > line.limit / 100
+    def is_outdated(self, limit: Limit) -> bool:
+        is_old = not self._points or time.monotonic() > self._written_at + 1
+        return is_old or abs(limit.used - self._points[-1][1]) > limit.total / 100
 
-    def fall_behind(self) -> None:
+    def mark_outdated(self) -> None:
         self._written_at = 0.0
 
-    def write(self, line: Line, held: dict[str, int], burst: int, is_running: bool) -> None:
+    def write(self, limit: Limit, held: dict[str, int], burst: int, is_running: bool) -> None:
         """`burst` is how much memory may be added before the next write."""
         self._written_at = time.monotonic()
-        climb = self._climb = [*self._climb, (round(self._written_at - self._started, 2), line.used)]
-        if len(climb) > _MOST_POINTS:  # drop the point that is nearest in time to its neighbours
-            del climb[min(range(1, len(climb) - 1), key=lambda at: climb[at + 1][0] - climb[at - 1][0])]
+        points = self._points = [*self._points, (round(self._written_at - self._started, 2), limit.used)]
+        if len(points) > _MOST_POINTS:  # Drop the point that is nearest in time to its neighbours.
+            del points[min(range(1, len(points) - 1), key=lambda at: points[at + 1][0] - points[at - 1][0])]
         largest = heapq.nlargest(5, held.items(), key=lambda pair: pair[1])
-        state = self._state | {"time": time.time(), "running": is_running, "climb": climb, "burst": burst}
-        state |= {"limit": line.limit, "limit_name": line.name}
+        state = self._state | {"time": time.time(), "running": is_running, "climb": points, "burst": burst}
+        state |= {"limit": limit.total, "limit_name": limit.name}
         state["holders"] = [(name[:80], nbytes) for name, nbytes in largest if nbytes >= MIB]
-        data = json.dumps(state, ensure_ascii=False).encode(errors="replace").ljust(_SIZE)
-        if self._descriptor is not None and len(data) == _SIZE:
+        data = json.dumps(state, ensure_ascii=False).encode(errors="replace").ljust(_RECORD_SIZE)
+        if self._descriptor is not None and len(data) == _RECORD_SIZE:
             with contextlib.suppress(OSError):
                 _write_at_start(self._descriptor, data)
 
@@ -118,30 +107,33 @@ class Recorder:
                 os.unlink(self.path)
 
 
-def take(notebook: str, kernel: str, kills: dict[str, int]) -> records.Crash | None:
-    """The latest record of a dead kernel of this notebook. Each is told once. Call it before recording."""
+def take(notebook: str, kernel: str, kills: dict[str, int]) -> Crash | None:
+    """Returns the latest record of a dead kernel of this notebook, and deletes all such records.
+
+    Call it before making a `Recorder`. It also deletes other notebooks' records once they are old.
+    """
     found = []
     for position, (path, age) in enumerate(_files()):
         with contextlib.suppress(OSError), open(path, "r+b") as file:
-            record = _parse(file.read(2 * _SIZE))
-            is_free = _lock(file.fileno())
-            crash = record and _crash(record, kills)
+            record = _parse(file.read(2 * _RECORD_SIZE))
+            is_unlocked = _lock(file.fileno())
+            crash = _crash(record, kills) if record else None
             if crash and record:
-                if not is_free if record.get("locked") else psutil.pid_exists(int(record["pid"])):
-                    continue  # it is running
-                is_ours = record["notebook"] == notebook[-200:] or (
-                    kernel and record["kernel"] == kernel[-100:]
-                )
-                found += [crash] if is_ours else []
-            else:
-                is_ours = False
-            if is_ours or ((is_free or crash) and (age > _ABANDONED_AFTER or position >= _MOST_RECORDS)):
+                is_alive = not is_unlocked if record.get("locked") else psutil.pid_exists(int(record["pid"]))
+                if is_alive:
+                    continue
+                if record["notebook"] == notebook[-200:] or (kernel and record["kernel"] == kernel[-100:]):
+                    found.append(crash)
+                    file.close()
+                    path.unlink()
+                    continue
+            if (is_unlocked or crash) and (age > _ABANDONED_AFTER or position >= _MOST_RECORDS):
                 file.close()
                 path.unlink()
     return max(found, key=lambda crash: (crash.was_running, crash.time), default=None)
 
 
-def _files() -> Iterator[tuple[Path, float]]:
+def _files() -> list[tuple[Path, float]]:
     """The user's own records with their ages, newest first."""
     ages = {}
     with contextlib.suppress(OSError):
@@ -150,7 +142,7 @@ def _files() -> Iterator[tuple[Path, float]]:
                 status = path.lstat()
                 if stat.S_ISREG(status.st_mode) and (sys.platform == "win32" or status.st_uid == os.getuid()):
                     ages[path] = time.time() - status.st_mtime
-    yield from sorted(ages.items(), key=lambda pair: pair[1])
+    return sorted(ages.items(), key=lambda pair: pair[1])
 
 
 def _parse(data: bytes) -> dict[str, Any] | None:
@@ -161,25 +153,25 @@ def _parse(data: bytes) -> dict[str, Any] | None:
     return None
 
 
-def _crash(record: dict[str, Any], kills: dict[str, int]) -> records.Crash | None:
+def _crash(record: dict[str, Any], kills: dict[str, int]) -> Crash | None:
     try:
-        climb = tuple((float(seconds), int(used)) for seconds, used in record["climb"])
-        limit, used = int(record["limit"]), climb[-1][1]
+        points = tuple((float(seconds), int(used)) for seconds, used in record["climb"])
+        total, used = int(record["limit"]), points[-1][1]
         if not 0 < record["pid"] < 2**31 or type(record["notebook"] + record["kernel"]) is not str:
             return None
-        time.localtime(record["time"])  # refuses what is no date
+        time.localtime(record["time"])  # This raises unless the time is a valid date.
         was_killed = any(kills.get(group, 0) > count for group, count in record["kills"].items())
-        return records.Crash(
+        return Crash(
             time=float(record["time"]),
             cell=None if record["cell"] is None else int(record["cell"]),
             source=str(record["source"]),
             was_running=bool(record["running"]),
-            limit=limit,
+            limit=total,
             limit_name=str(record["limit_name"]),
-            climb=climb,
+            climb=points,
             holders=tuple((str(name), int(nbytes)) for name, nbytes in record["holders"]),
-            # The last figure is one sample old, so allow for what it was gaining.
-            ran_out=was_killed or min(used + int(record["burst"]), 1.25 * used) >= _NEAR * limit > 0,
+            # The last figure is one sample old, so allow for the growth since then.
+            ran_out=was_killed or min(used + int(record["burst"]), 1.25 * used) >= _RAN_OUT_SHARE * total > 0,
         )
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, OSError):
         return None

@@ -1,7 +1,7 @@
 """Calls back before each statement of a running cell, which is where an error does the least harm.
 
-A signal arrives at a moment that nobody chooses. This lets a stop land right after a save, or right after
-the `except` block that swallowed the previous one. It is only on around a stop, because it slows Python down.
+A signal can arrive anywhere. Tracing lets a stop be raised right after a save, or right after the `except`
+block that swallowed the previous one. It is only on around a stop, because it slows Python down.
 """
 
 from __future__ import annotations
@@ -17,8 +17,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from nbmem.guard import machinery
-from nbmem.heap import frames, inert
+from nbmem.heap import frames, safe_access
 
 _ENTERS_WITH = ("SETUP_WITH", "BEFORE_WITH", "BEFORE_ASYNC_WITH", "LOAD_SPECIAL")  # by Python version
 
@@ -51,7 +50,7 @@ class Tracer:
         while stack and not self._is_users(stack[-1]):
             stack.pop()
         for each in stack:
-            if each.f_trace != self._on_event and not machinery.runs(each) and not frames.is_own(each):
+            if each.f_trace != self._on_event and not is_internal(each):
                 _prevent_a_copy_of_locals(each)
                 each.f_trace = self._on_event
         sys.settrace(self._on_call)
@@ -74,9 +73,9 @@ class Tracer:
         if event == "return" or not self._is_still_on():
             frame.f_trace = None
             return
-        is_statement = event == "line" and frame.f_lasti not in _false_starts(frame.f_code)
+        is_statement = event == "line" and frame.f_lasti not in _lines_without_a_statement(frame.f_code)
         # A cell that awaits jobs which were cancelled ends without running another statement.
-        is_cancelled = event == "exception" and inert.class_name(argument[0]) == "CancelledError"
+        is_cancelled = event == "exception" and safe_access.class_name(argument[0]) == "CancelledError"
         if is_statement or is_cancelled:
             try:
                 self._on_statement(frame)
@@ -112,13 +111,18 @@ def _prevent_a_copy_of_locals(frame: FrameType) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def is_internal(frame: FrameType) -> bool:
+    """Whether `frame` runs the kernel's own code, or nbmem's."""
+    return frames.is_kernel_frame(frame) or frames.is_own(frame)
+
+
 def is_tracing(frame: FrameType) -> bool:
     """Whether `frame` runs inside one of the callbacks here."""
     return any(each.f_globals is globals() for each in frames.stack(frame))
 
 
 @functools.lru_cache(maxsize=64)
-def _false_starts(code: CodeType) -> frozenset[int]:
+def _lines_without_a_statement(code: CodeType) -> frozenset[int]:
     """The offsets at which Python may report a line although no statement starts.
 
     It returns to the line of a `with` to leave the block, and an error there would skip `__exit__`. From

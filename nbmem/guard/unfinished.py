@@ -1,27 +1,41 @@
-"""Work that a stop would damage if it landed in the middle: saves, optimizers' steps and finalizers."""
+"""Work that a stop must take care of.
+
+A stop would damage a save, an optimizer's step or a finalizer if it came in the middle. The jobs that wait
+in thread and process pools would run on after it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import io
 import os
+import queue
 import re
 import stat
 import sys
+import threading
 import time
+import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from itertools import compress
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nbmem.guard import machinery, steps
-from nbmem.heap import census, frames, inert
+from nbmem.heap import frames, gc_queries, safe_access
+from nbmem.libraries.torch import steps
 
 # These are what libraries call their functions that write a file.
-SAVES = re.compile(
+_SAVE_NAMES = re.compile(
     r"save(z|z_compressed|txt|fig|mat|_(?!for_)\w+)?|dump|imwrite|copyfile"
     r"|(to|write)_(csv|excel|feather|hdf|ipc|json|netcdf|parquet|pickle|sql|table|zarr)"
 )
 _CLOCK_SLACK = 2  # seconds; file times are coarse
+_MOST_CHECKPOINT_JOBS = 4  # More queued jobs that save something are ordinary work, and may be cancelled.
+_FINALIZER_DAMAGE = "A finalizer (`__del__` or `weakref.finalize`) had to be cut short."
+_STEP_DAMAGE = "An optimizer's step had to be cut short, so only some weights may be updated."
 
 
 class Work(NamedTuple):
@@ -33,21 +47,19 @@ def on_stack(frame: FrameType, is_users: Callable[[FrameType], bool]) -> Work | 
     """The outermost such work that `frame` is a part of."""
     found = None
     for each in frames.stack(frame):
-        module, name = machinery.module_of(each), each.f_code.co_name
+        module, name = frames.frame_module(each), each.f_code.co_name
         if name == "__del__" or (module, name) == ("weakref", "__call__"):
-            found = Work("A finalizer (`__del__` or `weakref.finalize`) had to be cut short.", each)
+            found = Work(_FINALIZER_DAMAGE, each)
         elif steps.is_a_step(each):
-            found = Work(
-                "An optimizer's step had to be cut short, so only some weights may be updated.", each
-            )
-        elif SAVES.fullmatch(name) and not is_users(each) and not frames.is_own(each):
+            found = Work(_STEP_DAMAGE, each)
+        elif _SAVE_NAMES.fullmatch(name) and not is_users(each) and not frames.is_own(each):
             call = f"{module.partition('.')[0]}'s `{name}`"
             found = Work(f"A save had to be cut short, in {call}, so its file is probably incomplete.", each)
     return found
 
 
 class _OpenFile(NamedTuple):
-    """The name is needed to tell files apart, since a new file often reuses a deleted one's two numbers."""
+    """The name is needed to tell files apart, since a new file often reuses a deleted one's other fields."""
 
     descriptor: int
     inode: int
@@ -55,7 +67,7 @@ class _OpenFile(NamedTuple):
 
 
 class Files:
-    """The files that a cell is writing. They show a save that no function on the stack does.
+    """The files that a cell is writing. They reveal a save that the stack does not show.
 
     `pickle.dump` is C code, for example, and the `open(path, "wb")` before it has already emptied the file.
     """
@@ -65,16 +77,14 @@ class Files:
         self._log_sizes = {file: status.st_size for file, status in _open_files()}
 
     def ignore_logs(self) -> None:
-        """Take the text files that are open now for logs. Call it well before a stop. It lists the heap."""
+        """Treat the text files that are open now as logs. Call it well before a stop. It lists the heap."""
         texts = set()
-        for text in census.instances({id(io.TextIOWrapper): io.TextIOWrapper}):
+        for text in gc_queries.instances({id(io.TextIOWrapper): io.TextIOWrapper}):
             with contextlib.suppress(ValueError, OSError):  # It is closed or detached.
-                is_buffered = inert.is_exactly(text.buffer, (io.BufferedWriter, io.BufferedRandom))
+                is_buffered = safe_access.is_exactly(text.buffer, (io.BufferedWriter, io.BufferedRandom))
                 if is_buffered and type(text.buffer.raw) is io.FileIO:
                     texts.add(text.fileno())
-        self._log_sizes |= {
-            file: status.st_size for file, status in _open_files() if file.descriptor in texts
-        }
+        self._log_sizes |= {file: now.st_size for file, now in _open_files() if file.descriptor in texts}
 
     def being_written(self) -> list[str]:
         found = []
@@ -109,3 +119,85 @@ def _overwrites(number: int) -> bool:
 
 def _name(number: int) -> str:
     return f"`{os.path.basename(os.readlink(f'/dev/fd/{number}'))}`" if sys.platform == "linux" else "A file"
+
+
+def cancel_queued_jobs() -> int:
+    """Returns how many it cancelled. Jobs that have started run on, and the pools stay usable."""
+    cancelled = 0
+    for jobs in _jobs_of_executors():
+        jobs = [job for job in jobs if not (job.future.done() or job.future.running())]
+        # Python 3.14 has `task` instead of `fn`.
+        may_cancel = _may_be_cancelled([job.task[0] if hasattr(job, "task") else job.fn for job in jobs])
+        cancelled += sum(job.future.cancel() for job in compress(jobs, may_cancel))
+    return cancelled + sum(_cancel_in_thread_pool(*queues) for queues in _thread_pools())
+
+
+def _jobs_of_executors() -> Iterator[list[Any]]:
+    """The unfinished jobs of each `concurrent.futures` executor, found through its threads."""
+    job_type = safe_access.loaded("concurrent.futures.thread", "_WorkItem")
+    threads = safe_access.loaded("concurrent.futures.thread", "_threads_queues")
+    for jobs in set(threads.data.values()) if threads else ():
+        # A `SimpleQueue` cannot be listed. Before Python 3.13 it keeps its items in a list.
+        held = gc.get_referents(jobs)
+        held += (job for each in held[:] if type(each) is list for job in each[:])
+        yield [each for each in held if type(each) is job_type]
+    for manager in list(safe_access.loaded("concurrent.futures.process", "_threads_wakeups") or ()):
+        yield list(manager.pending_work_items.values())
+
+
+def _thread_pools() -> set[tuple[Any, Any]]:
+    """The queues of tasks and of results of each `multiprocessing.pool.ThreadPool`."""
+    worker = safe_access.loaded("multiprocessing.pool", "worker")
+    if not worker:
+        return set()
+    threads = (each for each in threading.enumerate() if safe_access.attribute(each, "_target") is worker)
+    return {arguments[:2] for each in threads if (arguments := safe_access.attribute(each, "_args"))}
+
+
+def _cancel_in_thread_pool(waiting: Any, results: Any) -> int:
+    """This pool cannot cancel, so each task is answered with an error."""
+    tasks = []
+    with contextlib.suppress(queue.Empty):
+        while True:
+            tasks.append(waiting.get_nowait())
+    # A task is (job, index, function, args, kwargs). None tells a worker to end.
+    may_cancel = _may_be_cancelled([task and task[2] for task in tasks])
+    for task, is_cancelled in zip(tasks, may_cancel, strict=True):
+        if is_cancelled:
+            results.put((*task[:2], (False, CancelledError("nbmem cancelled this job."))))
+        else:
+            waiting.put(task)
+    return sum(may_cancel)
+
+
+def _may_be_cancelled(callables: list[object]) -> list[bool]:
+    functions = list(map(_unwrapped, callables))
+    keeps_saves = sum(map(_calls_a_save, functions)) <= _MOST_CHECKPOINT_JOBS
+    return [not (f is None or _must_run(f) or (keeps_saves and _calls_a_save(f))) for f in functions]
+
+
+def _unwrapped(function: object) -> object:
+    if type(function) is functools.partial:
+        # `asyncio.to_thread` queues `partial(context.run, function)`.
+        is_in_context = type(function.func) is types.BuiltinMethodType and function.func.__name__ == "run"
+        function = function.args[0] if is_in_context and function.args else function.func
+    return function.__func__ if type(function) is types.MethodType else function
+
+
+def _must_run(function: Any) -> bool:
+    """Whether it is the kernel's own, or a library's function for saving."""
+    is_numpys = safe_access.type_name(function) == "_ArrayFunctionDispatcher"
+    if not (is_numpys or safe_access.is_a(function, (types.FunctionType, types.BuiltinFunctionType))):
+        return False
+    module = function.__module__ or ""
+    is_a_save = module != "__main__" and _SAVE_NAMES.fullmatch(function.__name__) is not None
+    return is_a_save or frames.is_kernel_module(module)
+
+
+def _calls_a_save(function: object) -> bool:
+    return type(function) is types.FunctionType and _mentions_a_save(function.__code__)
+
+
+@functools.lru_cache(maxsize=64)
+def _mentions_a_save(code: types.CodeType) -> bool:
+    return any(map(_SAVE_NAMES.fullmatch, safe_access.code_names(code).words))

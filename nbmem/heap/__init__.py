@@ -1,1 +1,186 @@
-"""The graph of objects that hold buffers. It knows CPython, and no library: see `adapters`."""
+"""The graph of the objects that hold memory. It knows CPython, and asks a `Reader` about the rest.
+
+`walk` goes forward from the user's names and numbers each object that it meets. Its audit compares each
+object's reference count with the references that it has seen. `backward` follows the missing ones up to a
+module or a thread. `graph` turns the finished walk into answers: who reaches each buffer, and what dies if
+some references are removed. `paths` writes a route through the graph as a Python expression.
+
+No user code may run meanwhile, so objects are read through `safe_access`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from nbmem.heap.slots import Slot
+
+_should_stop: ContextVar[Callable[[], bool] | None] = ContextVar("should_stop", default=None)
+
+
+class Kind(Enum):
+    """What sort of place holds memory. Paths are ranked in this order."""
+
+    NAME = auto()
+    LOCAL = auto()  # a variable of a function that is calling nbmem
+    OUTPUT = auto()  # a result that IPython keeps, such as `Out[3]`
+    TRACEBACK = auto()
+    SCRIPT = auto()  # the copy of its globals that %run keeps
+    THREAD = auto()
+    LIBRARY = auto()
+    UNDO = auto()
+    CYCLE = auto()  # one that the garbage collector cannot see
+    NATIVE = auto()  # references that nothing in Python accounts for
+
+
+class Owner(NamedTuple):
+    """A holder as the user thinks of it. One output has many roots (`Out[3]`, `_3`, `_`), but one owner."""
+
+    kind: Kind
+    name: str
+
+
+USER = (Kind.NAME, Kind.LOCAL)
+LEFTOVER = (Kind.OUTPUT, Kind.TRACEBACK, Kind.UNDO)  # what the safe cleanup may take
+REMOVABLE = (Kind.NAME, Kind.OUTPUT, Kind.TRACEBACK)
+
+
+class Entry(NamedTuple):
+    """A place where a walk may start, such as a variable."""
+
+    owner: Owner
+    path: str
+    slot: Slot
+
+
+@dataclass(eq=False)
+class Root:
+    """One reference into the graph from outside it. It is made from an `Entry`."""
+
+    owner: Owner
+    path: str
+    node: int
+    slot: Slot | None = None
+
+
+class Extent(NamedTuple):
+    """A range of memory. Those that readers report may overlap, and `host.resolve` makes buffers of them."""
+
+    device: str
+    address: int
+    nbytes: int
+    own: bool  # If False, the memory may be borrowed from another object.
+    certain: bool = True  # If False, the memory may outlive the object.
+    # If True, a lasting weak reference to the object does no harm, and tells nbmem when it dies. Otherwise it
+    # is known by its id, address and size, which a later object can share.
+    watchable: bool = False
+    parts: tuple[int, ...] = ()  # for a batch outside RAM, the address of each member
+    mapped: int = 0  # `host.resolve` moves file-backed bytes here from `nbytes`.
+
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        return self.parts or (self.address,)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """References that an action removes. `kept` nodes gain a new one."""
+
+    roots: frozenset[Root] = frozenset()
+    edges: frozenset[tuple[int, int]] = frozenset()
+    kept: frozenset[int] = frozenset()
+
+    @property
+    def targets(self) -> list[int]:
+        """The nodes that lose a reference."""
+        return [*(root.node for root in self.roots), *(child for _, child in self.edges)]
+
+    @staticmethod
+    def of_edges(edges: Iterable[tuple[int, int]]) -> Cut:
+        return Cut(edges=frozenset(edges))
+
+    @staticmethod
+    def join(*cuts: Cut) -> Cut:
+        return Cut(
+            frozenset(root for cut in cuts for root in cut.roots),
+            frozenset(edge for cut in cuts for edge in cut.edges),
+            frozenset(node for cut in cuts for node in cut.kept),
+        )
+
+
+class Unwalked:
+    """A base for nbmem's own objects that hold the user's, and that walks must not enter."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False)
+class BufferBatch:
+    """One node that replaces many buffers which can only be freed together."""
+
+    title: str
+    extent: Extent
+    count: int
+    members: list[Any]
+    first: tuple[Any, Extent]  # The whole batch is taken to come from the same cell as this member.
+
+
+class Reader:
+    """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
+
+    noun = "tensors"  # what the table of holders calls its buffers
+    effort = 1  # how long reading an object takes, compared with a tensor
+    overhead = 0  # bytes that the library allocates for an object, apart from its data
+    can_batch = False
+
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        """(step in a path, child) for each reference that is held in C or C++."""
+        return []
+
+    def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
+        """What to add to the Python reference count to get the number of holders."""
+        return 0
+
+    def extent(self, obj: Any) -> Extent | None:
+        """The memory that `obj` has. None if it has none, or if a child has it, as a view's base does."""
+        return None
+
+    def shown_bytes(self, obj: Any) -> int:
+        """The size that a copy would have, which for a slice is less than what it keeps alive."""
+        extent = self.extent(obj)
+        return extent.nbytes if extent else 0
+
+    def batch(self, objects: list[Any]) -> BufferBatch | None:
+        """If `can_batch`, all of `objects` as one buffer. None if any is shared, or holds another object."""
+        return None
+
+    def start(self, obj: Any) -> int | None:
+        """The address of the first element of `obj`, which for a view is inside its base."""
+        return None
+
+
+def names(owners: Iterable[Owner]) -> list[str]:
+    return [owner.name for owner in owners]
+
+
+class Cancelled(BaseException):
+    """Not an `Exception`, so that it gets past the handlers that keep one error from failing a report."""
+
+
+@contextlib.contextmanager
+def cancelled_if(should_stop: Callable[[], bool]) -> Iterator[None]:
+    token = _should_stop.set(should_stop)
+    try:
+        yield
+    finally:
+        _should_stop.reset(token)
+
+
+def checkpoint() -> None:
+    should_stop = _should_stop.get()
+    if should_stop and should_stop():
+        raise Cancelled

@@ -6,36 +6,34 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from nbmem.heap import cycles, inert, patience
-from nbmem.heap.owners import Kind, Owner
-from nbmem.heap.terms import Buffer, Crowd, Cut, Root
+from nbmem.heap import BufferBatch, Cut, Extent, Kind, Owner, Root, checkpoint, safe_access
 from nbmem.heap.walk import Walk, invert, reach
 
 
 class Heap:
-    """It holds live objects, so it must not outlast the call that made it.
+    """The object graph. It holds live objects, so it must not outlast the call that made it.
 
     Sets of owners are bit masks over `owners`. A node whose mask is zero is garbage.
     """
 
     def __init__(
-        self, walk: Walk, buffers: dict[int, Buffer], pinned: Collection[int], subject: int | None = None
+        self, walk: Walk, buffers: dict[int, Extent], pinned: Collection[int], subject: int | None = None
     ) -> None:
         self.objects, self.index, self.kids, self.readers = walk.objects, walk.index, walk.kids, walk.readers
         self.hidden_edges, self.boundaries, self.buffers = walk.hidden_edges, walk.boundaries, buffers
         self.parents = invert(self.kids)
         self._pinned = pinned
         relevant = reach([*buffers, *([] if subject is None else [subject])], self.parents)
-        patience.checkpoint()
-        groups = cycles.components(relevant, self.kids, self.parents)
-        patience.checkpoint()
-        self.loops = cycles.uncollectable(groups, self.kids, self.hidden_edges)
+        checkpoint()
+        groups = components(relevant, self.kids, self.parents)
+        checkpoint()
+        self.loops = uncollectable(groups, self.kids, self.hidden_edges)
 
         self.roots = list(walk.roots)
         for node in sorted(relevant.intersection(pinned)):
             self._add_nameless_root(Kind.NATIVE, node, "held by native code")
         for loop in self.loops:
-            self._add_nameless_root(Kind.CYCLE, self._face_of(loop), "in an uncollectable cycle")
+            self._add_nameless_root(Kind.CYCLE, self._representative(loop), "in an uncollectable cycle")
         self.roots_at: dict[int, list[Root]] = defaultdict(list)
         self.roots_of: dict[Owner, list[Root]] = defaultdict(list)
         for root in self.roots:
@@ -45,7 +43,7 @@ class Heap:
         self.owners = list(dict.fromkeys(root.owner for root in self.roots if root.node in relevant))
         self.bits = {owner: 1 << position for position, owner in enumerate(self.owners)}
         self.masks: dict[int, int] = {}  # only for nodes that lead to a buffer
-        self.garbage_tops: set[int] = set()  # one member of each cycle that garbage hangs from
+        self.garbage_tops: set[int] = set()  # one member of each garbage cycle that nothing refers to
         for group in groups:
             mask = 0
             for node in group:
@@ -54,7 +52,7 @@ class Heap:
                 for parent in self.parents[node]:
                     mask |= self.masks.get(parent, 0)
             if not mask and all(parent not in self.masks for node in group for parent in self.parents[node]):
-                self.garbage_tops.add(self._face_of(group))
+                self.garbage_tops.add(self._representative(group))
             self.masks.update(dict.fromkeys(group, mask))
         self.buffers_by_mask: dict[int, list[int]] = defaultdict(list)
         for node in buffers:
@@ -64,11 +62,11 @@ class Heap:
         owner = Owner(kind, f"<{self.title(node)} {where}>")
         self.roots.append(Root(owner, owner.name, node))
 
-    def _face_of(self, loop: list[int]) -> int:
+    def _representative(self, loop: list[int]) -> int:
         """The member of a cycle that a person would recognise: a plain instance, or else the first found."""
 
         def rank(node: int) -> tuple[bool, bool, int]:
-            module = inert.class_module(type(self.objects[node]))
+            module = safe_access.class_module(type(self.objects[node]))
             return module in ("", "collections") or node in self.readers, module != "__main__", node
 
         return min(loop, key=rank)
@@ -78,11 +76,13 @@ class Heap:
         obj = self.objects[node]
         if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
             return f"method {obj.__func__.__qualname__}"
-        if type(obj) is Crowd:
+        if type(obj) is BufferBatch:
             return obj.title
         if type(obj) is types.FunctionType:
             return f"function {obj.__name__}"
-        return f"class {inert.class_name(obj)}" if inert.is_a(obj, type) else inert.type_name(obj)
+        if safe_access.is_a(obj, type):
+            return f"class {safe_access.class_name(obj)}"
+        return safe_access.type_name(obj)
 
     def mask_of(self, *kinds: Kind) -> int:
         return sum(bit for owner, bit in self.bits.items() if owner.kind in kinds)
@@ -94,7 +94,7 @@ class Heap:
             mask ^= lowest
 
     def owners_of(self, nodes: Iterable[int]) -> list[Owner]:
-        """Everybody who reaches one of `nodes`, the user's own names first."""
+        """Every owner that reaches one of `nodes`, the user's own names first."""
         union = 0
         for mask in {self.masks.get(node, 0) for node in nodes}:
             union |= mask
@@ -103,19 +103,23 @@ class Heap:
     def cut_of(self, owners: Iterable[Owner]) -> Cut:
         return Cut(roots=frozenset(root for owner in owners for root in self.roots_of[owner]))
 
-    def below(self, *nodes: int) -> set[int]:
-        return reach(nodes, self.kids)
+    def below(self, nodes: Iterable[int], avoid: Collection[int] = ()) -> set[int]:
+        """These nodes and all that they lead to, never entering `avoid`."""
+        return reach(nodes, self.kids, avoid)
 
-    def doomed(self, cut: Cut) -> set[int]:
+    def above(self, nodes: Iterable[int], avoid: Collection[int] = ()) -> set[int]:
+        """These nodes and all that lead to them, never entering `avoid`."""
+        return reach(nodes, self.parents, avoid)
+
+    def dead_after(self, cut: Cut) -> set[int]:
         """The nodes that are alive now, and dead after `cut` and a garbage collection."""
-        region = self.below(*(root.node for root in cut.roots), *(child for _, child in cut.edges))
+        region = self.below(cut.targets)
         alive = {node for node in region if self._held_from_outside(node, region, cut)}
         for loop in self.loops:
             if loop[0] in region:
-                left = cycles.components(set(loop), self.kids, self.parents, cut.edges)
-                alive.update(
-                    group[0] for group in cycles.uncollectable(left, self.kids, self.hidden_edges, cut.edges)
-                )
+                groups = components(set(loop), self.kids, self.parents, cut.edges)
+                still_closed = uncollectable(groups, self.kids, self.hidden_edges, cut.edges)
+                alive.update(group[0] for group in still_closed)
         waiting = list(alive)
         while waiting:
             node = waiting.pop()
@@ -138,13 +142,14 @@ class Heap:
 
     def freed(self, cut: Cut) -> set[int]:
         """The buffers that `cut` is sure to free."""
-        return self.sure(self.doomed(cut))
+        return self.certain_buffers(self.dead_after(cut))
 
-    def sure(self, nodes: Iterable[int]) -> set[int]:
+    def certain_buffers(self, nodes: Iterable[int]) -> set[int]:
+        """The buffers among `nodes` whose memory is sure to be freed when they die."""
         return {n for n in nodes if n in self.buffers and self.buffers[n].certain and self.buffers[n].nbytes}
 
     def garbage(self) -> set[int]:
-        return self.sure(self.buffers_by_mask.get(0, ()))
+        return self.certain_buffers(self.buffers_by_mask.get(0, ()))
 
     def sizes(self, nodes: Iterable[int]) -> Counter[str]:
         """Bytes by device of the buffers among `nodes`."""
@@ -154,15 +159,57 @@ class Heap:
                 total[buffer.device] += buffer.nbytes
         return total
 
-    def addresses(self, nodes: Iterable[int], device: str) -> Iterator[int]:
-        """Where the buffers among `nodes` are on a GPU."""
-        for node in nodes:
-            if node in self.buffers and self.buffers[node].device == device:
-                obj = self.objects[node]
-                yield from obj.addresses if type(obj) is Crowd else [self.buffers[node].address]
-
     def count(self, nodes: Iterable[int]) -> int:
-        return sum(obj.count if type(obj := self.objects[node]) is Crowd else 1 for node in nodes)
+        return sum(obj.count if type(obj := self.objects[node]) is BufferBatch else 1 for node in nodes)
 
     def size(self, nodes: Iterable[int]) -> int:
         return self.sizes(nodes).total()
+
+
+def components(
+    nodes: Collection[int],
+    kids: list[list[int]],
+    parents: list[list[int]],
+    without: Collection[tuple[int, int]] = (),
+) -> list[list[int]]:
+    """Strongly connected components (Kosaraju), each before those that it holds. No recursion."""
+    finished: list[int] = []
+    seen: set[int] = set()
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node < 0:
+            finished.append(~node)
+        elif node not in seen:
+            seen.add(node)
+            waiting.append(~node)
+            waiting += [kid for kid in kids[node] if kid in nodes and (node, kid) not in without]
+    found = []
+    for first in reversed(finished):
+        if first in seen:
+            seen.remove(first)
+            component = [first]
+            for node in component:
+                for parent in parents[node]:
+                    if parent in seen and (parent, node) not in without:
+                        seen.remove(parent)
+                        component.append(parent)
+            found.append(component)
+    return found
+
+
+def uncollectable(
+    groups: Iterable[list[int]],
+    kids: list[list[int]],
+    hidden_edges: Collection[tuple[int, int]],
+    without: Collection[tuple[int, int]] = (),
+) -> list[list[int]]:
+    """The cycles among `groups` that have an edge which the collector cannot see, and so never die."""
+    found = []
+    for group in groups:
+        if len(group) > 1 or group[0] in kids[group[0]]:
+            members = set(group)
+            inner = ((node, kid) for node in group for kid in kids[node] if kid in members)
+            if any(edge in hidden_edges and edge not in without for edge in inner):
+                found.append(group)
+    return found

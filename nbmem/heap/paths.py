@@ -1,40 +1,34 @@
-"""Spelling the way from an owner to a node, as Python for as long as Python can express it."""
+"""Writes the route from an owner to a node as a Python expression, as far as Python can express it."""
 
 from __future__ import annotations
 
 import heapq
 import types
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nbmem.heap import inert, slots
+from nbmem.heap import Kind, Owner, Root, safe_access, slots
 from nbmem.heap.graph import Heap
-from nbmem.heap.owners import Kind, Owner
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Root
 
-_AWKWARD = (types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType)
+_HARD_TO_READ = (types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType)
 GARBAGE = Owner(Kind.CYCLE, "<garbage>")
 
 
 class Route(NamedTuple):
     root: Root
     nodes: list[int]  # from the root's node to the target
-    cost: float
 
 
 class Paths:
-    """`cost` and `shorten` are where knowledge of a library makes a path easier to read."""
+    """`costs` and `shorten` come from the libraries: see `Library.path_cost` and `Library.shorten_path`."""
 
     def __init__(
-        self,
-        heap: Heap,
-        cost: Callable[[object], float | None],
-        shorten: Callable[[str, list[object], list[str]], None],
+        self, heap: Heap, costs: Sequence[Callable[..., Any]], shorten: Sequence[Callable[..., None]]
     ) -> None:
-        self._heap, self._library_cost, self._shorten = heap, cost, shorten
+        self._heap, self._costs, self._shorten = heap, costs, shorten
         self._steps: dict[int, dict[int, list[tuple[str, Slot | None]]]] = {}
 
     def route(self, target: int, owner: Owner | None = None) -> Route:
@@ -52,19 +46,23 @@ class Paths:
                 nodes = [node]
                 while nodes[-1] != target:
                     nodes.append(onward[nodes[-1]])
-                return Route(roots[0], nodes, cost)
+                return Route(roots[0], nodes)
             for parent in heap.parents[node]:
                 if parent not in onward and (heap.masks[parent] & wanted or not wanted):
                     onward[parent] = node
                     heapq.heappush(queue, (cost + self._cost(parent), parent))
 
     def _cost(self, node: int) -> float:
+        """How much harder a path gets to read by going through `node`."""
         obj = self._heap.objects[node]
-        if (cost := self._library_cost(obj)) is not None:
-            return cost
-        if inert.is_a(obj, type):
+        for cost_of in self._costs:
+            if (cost := cost_of(obj)) is not None:
+                return float(cost)
+        if safe_access.is_a(obj, type):
             return 20
-        return 0.25 if inert.is_a(obj, dict) else 3 if inert.is_a(obj, _AWKWARD) else 1
+        if safe_access.is_a(obj, dict):
+            return 0.25
+        return 3 if safe_access.is_a(obj, _HARD_TO_READ) else 1
 
     def to(self, target: int, owner: Owner | None = None) -> str:
         return self.spell(self.route(target, owner))
@@ -89,7 +87,11 @@ class Paths:
         for position, step in enumerate(steps[:-1]):
             if step == ".__dict__" and steps[position + 1].startswith((".", " ")):
                 steps[position] = ""
-        self._shorten(route.root.path, [self._heap.objects[node] for node in nodes], steps)
+        objects, holder = [self._heap.objects[node] for node in nodes], None
+        for at in range(len(steps) - 1):
+            holder = holder if type(objects[at]) is dict else objects[at]
+            for shorten in self._shorten:
+                shorten(route.root.path, objects, steps, at, holder)
         return route.root.path + "".join(steps)
 
     def steps(self, parent: int, child: int) -> list[tuple[str, Slot | None]]:
@@ -97,15 +99,16 @@ class Paths:
         if parent not in self._steps:
             self._steps[parent] = self._describe(parent)
         found = self._steps[parent].get(id(self._heap.objects[child]))
-        is_loan = parent in self._heap.readers and child in self._heap.readers
-        return found or [("" if is_loan else f" -> {self._heap.title(child)}", None)]
+        shares_memory = parent in self._heap.readers and child in self._heap.readers
+        return found or [("" if shares_memory else f" -> {self._heap.title(child)}", None)]
 
     def dict_owner(self, node: int) -> int | None:
         """The object or class whose `__dict__` this node is."""
         objects = self._heap.objects
         if type(objects[node]) is dict:
             for parent in self._heap.parents[node]:
-                read = inert.class_dict if inert.is_a(objects[parent], type) else inert.instance_vars
+                is_class = safe_access.is_a(objects[parent], type)
+                read = safe_access.class_dict if is_class else safe_access.instance_vars
                 if read(objects[parent]) is objects[node]:
                     return parent
         return None
@@ -119,7 +122,7 @@ class Paths:
                 found[id(child)].append((step, None))
         wanted = {id(heap.objects[kid]) for kid in heap.kids[node]}
         for step, child_id, slot in slots.children(obj, wanted, as_attributes=owner is not None):
-            if slot and owner is not None and inert.is_a(heap.objects[owner], type):
-                slot = Slot(heap.objects[owner], slot.key)  # a class's dict must never be changed directly
+            if slot and owner is not None and safe_access.is_a(heap.objects[owner], type):
+                slot = Slot(heap.objects[owner], slot.key)  # A class's dict must never be changed directly.
             found[child_id].append((step, slot))
         return found

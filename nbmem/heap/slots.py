@@ -1,7 +1,8 @@
-"""The places inside an object that hold others: how to spell them, and how to change them."""
+"""The places inside an object that hold others: how to write them in a path, and how to change them."""
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import types
 from collections import OrderedDict, deque
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbmem.heap import inert
+from nbmem.heap import safe_access
 from nbmem.heap.frames import local_variables
 
 MISSING: Any = type("Missing", (), {})
@@ -19,7 +20,7 @@ _FRAME_OF = {
     types.CoroutineType: "cr_frame",
     types.AsyncGeneratorType: "ag_frame",
 }
-# Computed attributes of built-in types that only return a stored object.
+# These computed attributes of built-in types only return a stored object, so they are safe to read.
 _PLAIN_GETTERS: tuple[tuple[type, tuple[str, ...]], ...] = (
     (BaseException, ("__traceback__", "__context__", "__cause__", "args")),
     (types.TracebackType, ("tb_next",)),
@@ -41,10 +42,10 @@ class Slot:
 
     def _base(self) -> Any:
         bases = () if self.is_field else (OrderedDict, dict, list, deque)
-        return next((base for base in bases if inert.is_a(self.container, base)), None)
+        return next((base for base in bases if safe_access.is_a(self.container, base)), None)
 
     def _descriptor(self) -> Any:
-        classes = map(inert.class_vars, inert.class_mro(type(self.container)))
+        classes = map(safe_access.class_vars, safe_access.class_mro(type(self.container)))
         return next(names[self.key] for names in classes if self.key in names)
 
     def read(self) -> Any:
@@ -53,20 +54,18 @@ class Slot:
         try:
             if base in (dict, OrderedDict):
                 return dict.get(self.container, self.key, MISSING)
-            if inert.is_a(self.container, type):
-                return inert.class_vars(self.container)[self.key]
-            return (
-                base.__getitem__(self.container, self.key)
-                if base
-                else self._descriptor().__get__(self.container)
-            )
+            if base:
+                return base.__getitem__(self.container, self.key)
+            if safe_access.is_a(self.container, type):
+                return safe_access.class_vars(self.container)[self.key]
+            return self._descriptor().__get__(self.container)
         except (LookupError, AttributeError, ValueError):
             return MISSING
 
     def write(self, value: Any) -> None:
         if base := self._base():
             base.__setitem__(self.container, self.key, value)
-        elif inert.is_a(self.container, type):
+        elif safe_access.is_a(self.container, type):
             type.__setattr__(self.container, self.key, value)
         else:
             self._descriptor().__set__(self.container, value)
@@ -84,7 +83,7 @@ def attribute_step(name: object) -> str:
 def key_step(key: object) -> str:
     if _is_literal(key) and len(text := repr(key)) <= _LONGEST_KEY:
         return f"[{text}]"
-    return f" -> value under a {inert.type_name(key)} key"
+    return f" -> value under a {safe_access.type_name(key)} key"
 
 
 def _is_literal(key: Any, depth: int = 0) -> bool:
@@ -92,20 +91,20 @@ def _is_literal(key: Any, depth: int = 0) -> bool:
         return depth < 3 and all(_is_literal(part, depth + 1) for part in key)
     if type(key) is int:
         return key.bit_length() < 256
-    return inert.is_exactly(key, (str, float, bool, bytes, types.NoneType))
+    return safe_access.is_exactly(key, (str, float, bool, bytes, types.NoneType))
 
 
 def children(obj: Any, wanted: set[int], as_attributes: bool) -> Iterator[tuple[str, int, Slot | None]]:
     """(step in a path, id of the child, its slot if that can be changed) for the children in `wanted`."""
-    if inert.is_a(obj, dict):
+    if safe_access.is_a(obj, dict):
         for key, value in list(dict.items(obj)):
             if id(value) in wanted:
                 yield (attribute_step if as_attributes else key_step)(key), id(value), Slot(obj, key)
             if id(key) in wanted:
-                yield f" -> {inert.type_name(key)} used as a key", id(key), None
+                yield f" -> {safe_access.type_name(key)} used as a key", id(key), None
     base: Any
     for base in (list, tuple, deque):
-        if inert.is_a(obj, base):
+        if safe_access.is_a(obj, base):
             for position, item in enumerate(list(base.__iter__(obj))):
                 if id(item) in wanted:
                     yield f"[{position}]", id(item), None if base is tuple else Slot(obj, position)
@@ -115,26 +114,21 @@ def children(obj: Any, wanted: set[int], as_attributes: bool) -> Iterator[tuple[
 
 
 def _fields(obj: Any) -> Iterator[tuple[str, Any, Slot | None]]:
-    if inert.is_a(obj, type):
-        yield ".__dict__", inert.class_dict(obj), None
-        yield ".__mro__", inert.class_mro(obj), None
+    if safe_access.is_a(obj, type):
+        yield ".__dict__", safe_access.class_dict(obj), None
+        yield ".__mro__", safe_access.class_mro(obj), None
         return
-    variables = inert.instance_vars(obj)
+    variables = safe_access.instance_vars(obj)
     yield ".__dict__", variables, None
     for name, value in list(dict.items(variables)):
         yield attribute_step(name), value, Slot(variables, name)
     for name, value, settable in stored_fields(obj):
         yield f".{name}", value, Slot(obj, name, is_field=True) if settable else None
     for cls, names in _PLAIN_GETTERS:
-        for name in names if inert.is_a(obj, cls) else ():
-            try:
-                yield (
-                    f".{name}",
-                    vars(cls)[name].__get__(obj),
-                    Slot(obj, name, is_field=True) if cls is types.CellType else None,
-                )
-            except ValueError:  # an empty cell
-                continue
+        for name in names if safe_access.is_a(obj, cls) else ():
+            slot = Slot(obj, name, is_field=True) if cls is types.CellType else None
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                yield f".{name}", vars(cls)[name].__get__(obj), slot
     prefix, frame = "", obj
     for cls, name in _FRAME_OF.items():
         if type(obj) is cls:
@@ -148,8 +142,8 @@ def _fields(obj: Any) -> Iterator[tuple[str, Any, Slot | None]]:
 
 def stored_fields(obj: object) -> Iterator[tuple[str, Any, bool]]:
     """(name, value, whether it comes from `__slots__`) for the fields stored in the object itself."""
-    for cls in inert.class_mro(type(obj)):
-        names = inert.class_vars(cls)
+    for cls in safe_access.class_mro(type(obj)):
+        names = safe_access.class_vars(cls)
         for name, descriptor in list(names.items()):
             if type(descriptor) is types.MemberDescriptorType:
                 try:

@@ -2,45 +2,63 @@
 
 from __future__ import annotations
 
-import ast
+import math
 import operator
 import sys
 import time
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from gc import get_referents
 from itertools import chain, compress, repeat
 from typing import Any
 
-from nbmem.heap import inert, patience
-from nbmem.heap.owners import Owner
+from nbmem.heap import BufferBatch, Extent, Owner, Reader, Root, Unwalked, checkpoint, safe_access
+from nbmem.heap.safe_access import ATOM_IDS
 from nbmem.heap.slots import Slot
-from nbmem.heap.terms import Crowd, CrowdReader, Extent, Reader, Root, Unwalked
 
-_LEAF, _PLAIN, _CONTAINER, _CLASS = Reader(), Reader(), Reader(), Reader()
+# These bare readers only mark a sort of class. Unlike those of libraries, they never go into `Walk.readers`.
+IGNORED = Reader()  # Instances of these classes are not worth a node.
+_PLAIN, _CONTAINER, _CLASS = Reader(), Reader(), Reader()
 _CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
-_CHUNK = 1024
-_LONG = 128
-_HUGE = 20_000
-_MOST_STRETCHES, _SAMPLE = 128, 32
+_NESTING_TYPES = frozenset(map(id, (list, tuple, dict)))  # A batch's items may be nested in these.
+
+_LONG = 128  # A longer container is checked for plain data, such as numbers and text, before it is walked.
+_CHUNK = 1024  # It is checked, and batched, this many items at a time.
+_HUGE = 20_000  # A longer container is only checked by samples.
+_MOST_SAMPLED_RANGES, _SAMPLE = 128, 32
 _MOST_ITEMS = 512 * _CHUNK
-_DEEPEST_BARREN = 6
-_LEAST_PER_ITEM = 3  # references; items that wait to be walked take memory too
+_DEEPEST_PLAIN_DATA = 6
+_DEEPEST_BATCH = 3
+_LEAST_ITEM_COST = 3  # Items that wait to be walked take memory too, so each counts as this many references.
 _C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a walk treats what it meets. `Scope.policy` makes the usual one."""
+
+    reader_for: Callable[[type], Reader | None]
+    boundaries: Collection[int]  # the ids of objects that it does not enter
+    user_modules: Collection[str] = ()  # It enters their classes, but not those of libraries.
+    after_walk: Sequence[Callable[[Walk, int], None]] = ()  # see `Library.after_walk`
+    batches: bool = False  # whether it takes long runs of simple tensors or arrays as one buffer
+    ignores_empty: bool = False  # whether it skips empty containers, of which each torch module has a dozen
+    node_cost: int = 0  # what each node takes from the budget, on top of its references
+    reader_cost: int = 0  # the same for a node with a reader, multiplied by `Reader.effort`
+
+
+class _BatchReader(Reader):
+    def extent(self, obj: BufferBatch) -> Extent:
+        return obj.extent
 
 
 class Walk(Unwalked):
     """A growing graph. Nodes are numbered in the order found, and `objects` holds each exactly once."""
 
-    def __init__(
-        self,
-        reader_for: Callable[[type], Reader | None],
-        boundaries: set[int],
-        user_modules: Collection[str],
-        budget: float,
-        after_drain: Callable[[Walk, int], None],
-    ) -> None:
+    def __init__(self, policy: Policy, budget: float = math.inf) -> None:
+        self.policy = policy
         self.objects: list[Any] = []
         self.index: dict[int, int] = {}
         self.kids: list[list[int]] = []
@@ -48,20 +66,13 @@ class Walk(Unwalked):
         self.extents: dict[int, Extent] = {}
         self.roots: list[Root] = []
         self.hidden_edges: set[tuple[int, int]] = set()  # those that the collector cannot see
-        self.boundaries = boundaries
-        self.user_modules = user_modules
-        self.budget = budget  # how many more references may be looked at
-        self.tolls = 0, 0  # charged on top for each node, and for each that has a reader
-        self.ignores_empty = False  # every torch module has a dozen empty containers
-        self.deadline = float("inf")  # by `time.monotonic`
-        self.gather: Callable[[list[Any]], list[Crowd] | None] | None = None
-        self.in_crowds: set[int] = set()  # ids
+        self.boundaries = set(policy.boundaries)
+        self.budget = budget  # how many more references may be followed
+        self.deadline = math.inf  # by `time.monotonic`
+        self.in_batches: set[int] = set()  # the ids of the members of batches
         self.skipped: set[int] = set()  # nodes that the budget did not cover
-        # Gets an object and the function that lists its referents, and chooses which to follow.
-        self.thin_out: Callable[[Any, Callable[[Any], list[Any]]], list[Any]] | None = None
-        self._reader_for = reader_for
-        self._after_drain = after_drain  # gets the first new node, and runs even after an interrupt
-        self._kinds: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
+
+        self._by_class: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
         self._edges_in: Counter[int] = Counter()
         self._hidden_in: dict[int, int] = defaultdict(int)
 
@@ -70,22 +81,22 @@ class Walk(Unwalked):
         node = self.index.get(id(obj))
         if node is not None:
             return node
-        kind = self._kinds.get(id(type(obj))) or self._classify(type(obj))
-        if not always and (kind is _LEAF or id(obj) in self.boundaries):
+        reader = self._by_class.get(id(type(obj))) or self._classify(type(obj))
+        if not always and (reader is IGNORED or id(obj) in self.boundaries):
             return None
-        if kind is _CLASS and self.is_library_class(obj) and not always:
+        if reader is _CLASS and self.is_library_class(obj) and not always:
             self.boundaries.add(id(obj))
             return None
         node = self.index[id(obj)] = len(self.objects)
         self.objects.append(obj)
-        if type(kind) is not Reader:
-            self.readers[node] = kind
+        if type(reader) is not Reader:
+            self.readers[node] = reader
         return node
 
     def add_all(self, objects: Iterable[object]) -> None:
         """Add a few more than the budget covers, so that `drain` notes that some were skipped."""
         for obj in objects:
-            if len(self.objects) - len(self.kids) > max(0, self.budget) / _LEAST_PER_ITEM + _LONG:
+            if len(self.objects) - len(self.kids) > max(0, self.budget) / _LEAST_ITEM_COST + _LONG:
                 break
             self.add(obj)
 
@@ -106,57 +117,62 @@ class Walk(Unwalked):
         self._edges_in[node] += references
 
     def is_library_class(self, cls: Any) -> bool:
-        return inert.class_module(cls) not in self.user_modules and inert.is_importable(cls)
+        is_users = safe_access.class_module(cls) in self.policy.user_modules
+        return not is_users and safe_access.is_importable(cls)
 
-    def drain(self) -> None:
-        """Every cell waits for this loop, so it keeps to local variables and few calls."""
+    def drain(self, follow: Callable[[Any], list[Any] | None] | None = None) -> None:
+        """Walk on from all that has been added. Every cell waits for this loop, so it makes few calls.
+
+        `follow` chooses an object's children in place of the garbage collector, or skips it with None.
+        """
         objects, kids, readers, add, first = self.objects, self.kids, self.readers, self.add, len(self.kids)
-        kind_of, node_of, boundaries = self._kinds.get, self.index.get, self.boundaries
-        ignores_empty = self.ignores_empty
+        reader_of, node_of, boundaries = self._by_class.get, self.index.get, self.boundaries
+        ignores_empty = self.policy.ignores_empty
         try:
             while (node := len(kids)) < len(objects):
                 if not node % 64:
-                    patience.checkpoint()
+                    checkpoint()
                     self.budget = self.budget if time.monotonic() < self.deadline else 0
                 found: list[int] = []
-                referents = self._referents(objects[node])
-                for obj in referents or ():  # the common cases of `add` come first
+                referents = self._referents(objects[node], follow)
+                for obj in referents or ():  # The common cases of `add` are inlined for speed.
                     if (kid := node_of(key := id(obj))) is None:
-                        if key in boundaries or (kind := kind_of(id(type(obj)))) is _LEAF:
+                        if key in boundaries or (reader := reader_of(id(type(obj)))) is IGNORED:
                             continue
-                        if (ignores_empty and kind is _CONTAINER and not obj) or (kid := add(obj)) is None:
+                        if (ignores_empty and reader is _CONTAINER and not obj) or (kid := add(obj)) is None:
                             continue
                     found.append(kid)
                 kids.append(found)
                 if referents is None:
-                    self.skipped.add(node)  # whole, which leaves the budget for everything else
+                    self.skipped.add(node)  # Skipping all of it leaves the budget for everything else.
                 elif node in readers:
                     self._read(node, readers[node], objects[node], found)
         finally:
-            self._after_drain(self, first)
+            for repair in self.policy.after_walk:
+                repair(self, first)
         self._edges_in.update(chain.from_iterable(kids[first:]))
 
-    def _referents(self, obj: Any) -> list[Any] | None:
-        """None if the budget does not cover them."""
+    def _referents(self, obj: Any, follow: Callable[[Any], list[Any] | None] | None) -> list[Any] | None:
+        """The objects that `obj` holds, or None if the budget does not cover them."""
         cls, budget = type(obj), self.budget
         referents: list[Any] | None
         if id(obj) in self.boundaries:
             return []
         if budget <= 0:
             return None
-        if self.thin_out:
-            referents = self.thin_out(obj, get_referents)
+        if follow:
+            referents = follow(obj)
         elif cls is list or cls is tuple:
-            referents = list(obj) if len(obj) <= _LONG else self._without_bulk(obj)
-        elif cls is Crowd:
+            referents = list(obj) if len(obj) <= _LONG else self._condense(obj)
+        elif cls is BufferBatch:
             return []
         elif id(cls) in _CONTAINER_TYPES and len(obj) > _C_SPEEDUP * budget:
             return None
         elif len(referents := get_referents(obj)) > _LONG:
-            referents = self._without_bulk(referents, is_copy=True)
+            referents = self._condense(referents, is_copy=True)
         if referents is None or len(referents) > self.budget:
             return None
-        self.budget -= len(referents) + self.tolls[0]
+        self.budget -= len(referents) + self.policy.node_cost
         return referents
 
     def _read(self, node: int, reader: Reader, obj: Any, kids: list[int]) -> None:
@@ -164,14 +180,14 @@ class Walk(Unwalked):
             self.extents[node] = extent
         try:
             edges = reader.hidden_edges(obj)
-        except RuntimeError:  # a half-made object; the audit will find whatever it holds pinned
+        except RuntimeError:  # The object is half made. The audit will report what it holds as unexplained.
             edges = []
-        self.budget -= 4 + len(edges) + self.tolls[1] * reader.effort
+        self.budget -= 4 + len(edges) + self.policy.reader_cost * reader.effort
         visible = set(kids) if kids else None
         for _, child in edges:
             if (kid := self.add(child)) is not None:
                 self._hidden_in[kid] += 1
-                if visible and kid in visible:  # torch shows the collector some edges, some of the time
+                if visible and kid in visible:  # torch sometimes shows an edge to the collector too.
                     visible.remove(kid)
                 else:
                     kids.append(kid)
@@ -179,60 +195,82 @@ class Walk(Unwalked):
 
     def _classify(self, cls: type) -> Reader:
         if issubclass(cls, type):
-            kind = _CLASS
+            reader = _CLASS
         elif id(cls) in _CONTAINER_TYPES:
-            kind = _CONTAINER
-        elif cls is Crowd:
-            kind = CrowdReader()
-        elif issubclass(cls, (types.ModuleType, Unwalked)) or is_parsed_source(cls):
-            kind = _LEAF
+            reader = _CONTAINER
+        elif cls is BufferBatch:
+            reader = _BatchReader()
+        elif issubclass(cls, (types.ModuleType, Unwalked)):
+            reader = IGNORED
         else:
-            kind = self._reader_for(cls) or (
-                _PLAIN if inert.class_flags(cls) & inert.COLLECTED_TYPE else _LEAF
+            reader = self.policy.reader_for(cls) or (
+                _PLAIN if safe_access.class_flags(cls) & safe_access.COLLECTED_TYPE else IGNORED
             )
-        self._kinds[id(cls)] = kind
-        return kind
+        self._by_class[id(cls)] = reader
+        return reader
 
-    def _without_bulk(self, items: Any, is_copy: bool = False) -> list[Any] | None:
-        """Skip stretches of plain data, such as a million token lists, and take crowds as one."""
+    def _condense(self, items: Any, is_copy: bool = False) -> list[Any] | None:
+        """Leave out plain data, such as a million token lists, and turn runs of buffers into batches."""
         kept: list[Any] = []
-        stride = max(_CHUNK, len(items) // _MOST_STRETCHES)
+        stride = max(_CHUNK, len(items) // _MOST_SAMPLED_RANGES)
+        item_cost = max(_LEAST_ITEM_COST, 1 + self.policy.node_cost + self.policy.reader_cost)
         for start in range(0, len(items), stride):
-            patience.checkpoint()
-            # A huge container is judged by samples. What they miss turns up in the census or the audit.
+            checkpoint()
+            # Whatever the samples miss is found later, by the search of the heap or by the audit.
             step = stride // _SAMPLE if len(items) > _HUGE else 1
-            if not self._is_barren(items[start : start + stride : step], thinly=step > 1):
+            if not self._is_plain_data(items[start : start + stride : step], sampled=step > 1):
                 for at in range(start, min(start + stride, len(items)), _CHUNK):
                     chunk = list(items[at : min(at + _CHUNK, start + stride)])
-                    if is_copy:
+                    if is_copy:  # The copy's references would make the items look shared.
                         items[at : at + len(chunk)] = repeat(None, len(chunk))
-                    kept += self._as_crowds(chunk) if len(items) > _CHUNK else chunk
-                    if (
-                        len(kept) * max(_LEAST_PER_ITEM, 1 + sum(self.tolls)) > self.budget
-                        or time.monotonic() > self.deadline
-                    ):
+                    kept += self._as_batches(chunk) if len(items) > _CHUNK else chunk
+                    if len(kept) * item_cost > self.budget or time.monotonic() > self.deadline:
                         return None
         return kept
 
-    def _as_crowds(self, chunk: list[Any]) -> list[Any]:
-        """The first item stays itself, so that a path has something to show."""
+    def _as_batches(self, chunk: list[Any]) -> list[Any]:
+        """Batch the items if possible. The first stays a node of its own, so that a path can show one."""
         first = chunk.pop(0)
-        crowds = self.gather(chunk) if self.gather and chunk else None
-        if not crowds:
+        batches = self._gather(chunk) if self.policy.batches and chunk else None
+        if not batches:
             return [first, *chunk]
-        for crowd in crowds:
-            self.in_crowds.update(map(id, crowd.members))
-            crowd.members = []
+        for batch in batches:
+            self.in_batches.update(map(id, batch.members))
+            batch.members = []
         self.budget -= len(chunk)
-        return [first, *crowds]
+        return [first, *batches]
 
-    def _is_barren(self, level: Any, thinly: bool) -> bool:
-        for _ in range(_DEEPEST_BARREN):
+    def _gather(self, level: list[Any]) -> list[BufferBatch] | None:
+        """Batches, if the items are simple buffers, or small containers of them, that nothing else holds.
+
+        Checking that with built-in iterators is twenty times quicker than walking them.
+        """
+        found: dict[int, list[Any]] = defaultdict(list)
+        for _ in range(_DEEPEST_BATCH):
+            class_ids = list(map(id, map(type, level)))
+            batched = [k for k in dict.fromkeys(class_ids) if k not in _NESTING_TYPES and k not in ATOM_IDS]
+            for key in batched:
+                reader = self._by_class.get(key) or self._classify(type(level[class_ids.index(key)]))
+                if not reader.can_batch:
+                    return None
+            is_not_atom = map(operator.not_, map(ATOM_IDS.__contains__, class_ids))
+            if _most_holders(compress(level, is_not_atom)) > _UNSHARED:
+                return None
+            for key in batched:
+                found[key] += compress(level, map(key.__eq__, class_ids))
+            level = get_referents(*compress(level, map(_NESTING_TYPES.__contains__, class_ids)))
+            if not level:
+                batches = [self._by_class[key].batch(objects) for key, objects in found.items()]
+                return list(filter(None, batches)) if all(batches) else None
+        return None
+
+    def _is_plain_data(self, level: Any, sampled: bool) -> bool:
+        for _ in range(_DEEPEST_PLAIN_DATA):
             self.budget -= len(level) / _C_SPEEDUP
             holding = {
                 key
                 for key, cls in _classes_of(level).items()
-                if (self._kinds.get(key) or self._classify(cls)) is not _LEAF
+                if (self._by_class.get(key) or self._classify(cls)) is not IGNORED
             }
             if not holding:
                 return True
@@ -242,9 +280,9 @@ class Walk(Unwalked):
             level = list(dict(zip(map(id, level), level, strict=True)).values())
             containers = compress(level, map(holding.__contains__, map(id, map(type, level))))
             if sum(map(len, containers)) > _MOST_ITEMS:
-                return False  # each is long enough to be judged by itself
+                return False  # These containers are long enough to be checked one by one.
             level = get_referents(*level)
-            level = level[:: 1 + len(level) // (4 * _SAMPLE) | 1] if thinly else level
+            level = level[:: 1 + len(level) // (4 * _SAMPLE) | 1] if sampled else level
         return False
 
     def unexplained(self, nodes: Iterable[int] | None = None) -> dict[int, int]:
@@ -255,7 +293,7 @@ class Walk(Unwalked):
         objects, probe = self.objects, [object()]
         own = sys.getrefcount(probe[0])
         extra = {}
-        patience.checkpoint()
+        checkpoint()
         for node in range(len(objects)) if nodes is None else nodes:
             holders = sys.getrefcount(objects[node]) - own
             if node in self.readers:
@@ -265,13 +303,8 @@ class Walk(Unwalked):
         return extra
 
 
-def is_parsed_source(cls: type) -> bool:
-    """Each traceback that IPython prints leads to the parse trees of whole files, often 40,000 objects."""
-    return issubclass(cls, (ast.AST, inert.loaded("executing", "Source") or ()))
-
-
 def _classes_of(objects: list[Any]) -> dict[int, type]:
-    """By id. A set would be quicker, but hashing a class with a metaclass can run the user's code."""
+    """The classes by id. A set would be quicker, but hashing a class can run its metaclass's code."""
     classes = list(map(type, objects))
     if classes and all(map(operator.is_, classes, repeat(classes[0]))):
         return {id(classes[0]): classes[0]}
@@ -296,3 +329,11 @@ def invert(kids: list[list[int]]) -> list[list[int]]:
         for child in children:
             parents[child].append(node)
     return parents
+
+
+def _most_holders(objects: Iterable[Any]) -> int:
+    return max(map(sys.getrefcount, objects), default=0)
+
+
+# The count for an item that only its container and one list of nbmem's hold.
+_UNSHARED = _most_holders(compress([[object()]][0], [True])) + 1

@@ -1,1 +1,48 @@
-"""The IPython extension: magics, and hooks around every cell."""
+"""The IPython extension. Loading it imports neither torch nor matplotlib.
+
+`magics` parse their `flags`, call the session and display the result. `hooks` run before and after every
+cell. `user_code` has the magics that run the user's own code, and `panel` is the sidebar.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from traitlets import TraitError
+
+from nbmem.cleaning.store import remove_abandoned_folders
+from nbmem.ipython.hooks import CellHooks
+from nbmem.ipython.magics import MemoryMagics
+from nbmem.session import session
+from nbmem.settings import Nbmem
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    session.reset(shell, _settings(shell))
+    shell.configurables.append(session.settings)
+    hooks = CellHooks(shell, session)
+    shell.register_magics(MemoryMagics(shell, hooks))
+    hooks.install()
+    remove_abandoned_folders(session.settings.undo_folder)
+
+
+def _settings(shell: Any) -> Nbmem:
+    try:
+        return Nbmem(parent=shell)
+    except TraitError as error:
+        print(f"nbmem is using its default settings: {error}", file=sys.stderr)
+        return Nbmem()
+
+
+def unload(shell: Any) -> None:
+    manager = shell.magics_manager
+    if (magics := manager.registry.pop(MemoryMagics.__name__, None)) is None:
+        return
+    magics.hooks.uninstall()
+    for kind, table in magics.magics.items():
+        for name in table:
+            manager.magics[kind].pop(name, None)
+    shell.configurables[:] = [each for each in shell.configurables if each not in (magics, session.settings)]
+    session.reset(None, session.settings)

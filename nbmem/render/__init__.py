@@ -1,45 +1,35 @@
-"""Text and HTML, from records alone. Layouts say what to show; `text` and `html` say how."""
+"""What each result shows. A layout turns a record into `blocks`, which are then written as text and as HTML.
+
+Layouts only see records, and never live objects. `panel` and `plot` have the sidebar's markup and `%memplot`.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
-from nbmem.readings import Cell, Result
-from nbmem.records import Cells, Cleanup, Crash, Explanation, Finding, Fit, OutOfMemory, Report, Tracked, Undo
-from nbmem.render import cleanups, common, fits, html, reports, runs, shortages, text
-from nbmem.render.blocks import Block
+from nbmem import records
+from nbmem.blocks import layout
+from nbmem.render import reports, runs
 
-_LAYOUTS: dict[type, Callable[[Any], list[Block]]] = {
-    Report: reports.report_blocks,
-    Explanation: reports.explanation_blocks,
-    Finding: common.finding_blocks,
-    Tracked: runs.tracked_blocks,
-    Cell: runs.cell_blocks,
-    Cells: runs.cells_blocks,
-    Cleanup: cleanups.cleanup_blocks,
-    Undo: cleanups.undo_blocks,
-    OutOfMemory: shortages.out_of_memory_blocks,
-    Fit: fits.fit_blocks,
-    Crash: shortages.crash_blocks,
-}
+layout.register(records.Report, reports.report_blocks)
+layout.register(records.Explanation, reports.explanation_blocks)
+layout.register(records.Finding, reports.finding_blocks)
+layout.register(records.OutOfMemory, reports.out_of_memory_blocks)
+layout.register(records.Crash, reports.crash_blocks)
+layout.register(records.Tracked, runs.tracked_blocks)
+layout.register(records.Cell, runs.cell_blocks)
+layout.register(records.Cells, runs.cells_blocks)
+layout.register(records.Cleanup, runs.cleanup_blocks)
+layout.register(records.Undo, runs.undo_blocks)
+layout.register(records.Fit, runs.fit_blocks)
 
 
-def as_text(result: Result) -> str:
-    return text.render(_LAYOUTS[type(result)](result))
-
-
-def as_html(result: Result) -> str:
-    return html.render(_LAYOUTS[type(result)](result))
-
-
-def show(result: Result) -> None:
+def show(result: records.Result) -> None:
     """Display it in IPython, or print it anywhere else."""
     ipython = sys.modules.get("IPython")
     if ipython and ipython.get_ipython():
         from IPython.display import display
 
-        display({"text/plain": str(result), "text/html": as_html(result)}, raw=True)
+        display({"text/plain": str(result), "text/html": result._repr_html_()}, raw=True)
     else:
         print(result)

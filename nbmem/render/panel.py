@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from itertools import accumulate
 
 from nbmem import wording
-from nbmem.records import Cleanup, Device, Explanation, Finding, Holder, Report, Undo
-from nbmem.render import cleanups, reports
-from nbmem.render.blocks import VERDICT_LABELS, Block, Line
-from nbmem.render.common import by_device, gpus_first, short
+from nbmem.blocks import VERDICT_LABELS, Block, Line, inline, tag
+from nbmem.records import Cleanup, Curve, Device, Explanation, Finding, Holder, Report, Undo
+from nbmem.render import reports as report_layouts
+from nbmem.render import runs as run_layouts
+from nbmem.render.reports import by_device, gpus_first, shortened
 from nbmem.wording import device_name, size
 
 _MOST_PATHS = 8
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
-
-
-def tag(name: str, classes: str, *content: str, **attributes: str) -> str:
-    """`content` is HTML, so the caller escapes it. An attribute `aria_label` becomes `aria-label`."""
-    pairs = {"class": " ".join(f"nbmem-{each}" for each in classes.split()), **attributes}
-    spelled = "".join(f' {key.replace("_", "-")}="{escape(value)}"' for key, value in pairs.items() if value)
-    return f"<{name}{spelled}>{''.join(content)}</{name}>"
-
-
-def _prose(text: str) -> str:
-    pieces = enumerate(re.split("`([^`]*)`", text))
-    return "".join(f"<code>{escape(piece)}</code>" if at % 2 else escape(piece) for at, piece in pieces)
+_LEAST_CELL_WIDTH = 0.06  # Even the quickest cell gets this share of the chart, to fit its number.
+_NOW_WIDTH = 0.03  # the share of the chart that shows the present level
 
 
 def line(text: str, classes: str = "") -> str:
-    return tag("div", classes, _prose(text))
+    return tag("div", classes, inline(text, lambda code: tag("code", "", escape(code))))
 
 
 def heading(text: str) -> str:
@@ -38,16 +29,15 @@ def heading(text: str) -> str:
 
 
 def devices(report: Report) -> str:
-    return "".join(_device(report.devices[name], report) for name in gpus_first(report.devices)) + "".join(
-        line(note, "quiet small") for note in report.notes
-    )
+    bars = "".join(_device(report.devices[name], report) for name in gpus_first(report.devices))
+    return bars + "".join(line(note, "quiet small") for note in report.notes)
 
 
 def _device(device: Device, report: Report) -> str:
     findings = [finding for finding in report.findings if finding.device == device.name]
-    bar = reports.device_bar(device, findings)
+    bar = report_layouts.device_bar(device, findings)
     name, _, amount = bar.title.partition("  ")
-    parts = [(label.lower().replace(" ", "-"), f"{size(n)} {label}", n) for label, n in bar.parts]
+    parts = [(kind.replace(" ", "-"), f"{size(n)} {label}", n) for label, n, kind in bar.parts]
     segments = (
         tag("div", f"part-{key}", style=f"width:{100 * nbytes / bar.total:.2f}%", title=text)
         for key, text, nbytes in parts
@@ -58,9 +48,9 @@ def _device(device: Device, report: Report) -> str:
         "device",
         tag("div", "spread", f"<b>{escape(name)}</b>", tag("span", "quiet", escape(amount))),
         tag("div", "bar", *segments, role="img", aria_label=f"{name}: {amount}"),
-        line("The walk was partial." if report.partial else reports.verdict_sentence(findings)),
+        line("The walk was partial." if report.partial else report_layouts.verdict_sentence(findings)),
         tag("div", "legend", *legend),
-        *(line(text, "quiet small") for text in reports.unknowns(device)),
+        *(line(text, "quiet small") for text in report_layouts.unknowns(device)),
     )
 
 
@@ -72,7 +62,7 @@ def finding(found: Finding) -> str:
 
 
 def finding_details(found: Finding) -> str:
-    paths = (tag("code", "path", escape(short(path))) for path in found.paths)
+    paths = (tag("code", "path", escape(shortened(path))) for path in found.paths)
     title = "Path and advice" if found.paths else "Advice"
     return tag("details", "", f"<summary>{title}</summary>", *paths, line(found.advice))
 
@@ -83,9 +73,8 @@ def holder(row: Holder) -> str:
     amount = tag("span", "", frees, f"<b>{size(row.retained)}</b>", title="What dropping it alone would free")
     notes = [f"{row._type} · {device_name(row.device)}"]
     if row._shared_with:
-        notes.append(
-            f"Shares {size(row.reachable - row.retained)} with {wording.listing(row._shared_with, 3)}"
-        )
+        shared = size(row.reachable - row.retained)
+        notes.append(f"Shares {shared} with {wording.listing(row._shared_with, 3)}")
     made = f"From cell {row.cell or row._made_in}" if row.cell or row._made_in else "Undated"
     notes.append(made + (f", last used in {row._used_in}" if row._used_in else ""))
     return tag("div", "spread", name, amount) + "".join(tag("div", "quiet small", escape(n)) for n in notes)
@@ -96,9 +85,10 @@ def _lines(blocks: Iterable[Block]) -> str:
 
 
 def explanation(why: Explanation) -> str:
-    answer, *rest = reports.explanation_blocks(why)
+    answer, *rest = report_layouts.explanation_blocks(why)
     paths = (
-        tag("code", "path", escape(short(path.path))) + line(f"alone frees {by_device(path.frees)}", "quiet")
+        tag("code", "path", escape(shortened(path.path)))
+        + line(f"alone frees {by_device(path.frees)}", "quiet")
         for path in why.paths[:_MOST_PATHS]
     )
     more = len(why.paths) - _MOST_PATHS
@@ -130,7 +120,7 @@ def cleanup(label: str, result: Cleanup) -> str:
     figures = [f"Predicted: {by_device(predicted)}."] if predicted else []
     figures += [f"Returned to the system: {by_device(returned)}."] if returned else []
     if freed or result.steps:
-        answer = cleanups.headline(result)
+        answer = run_layouts.headline(result)
     elif result.notes:
         answer = ""  # The notes say why nothing was done, which may be that an earlier click did it.
     else:
@@ -146,4 +136,43 @@ def cleanup(label: str, result: Cleanup) -> str:
 
 
 def undo(label: str, result: Undo) -> str:
-    return notice("done", label, _lines(cleanups.undo_blocks(result)))
+    return notice("done", label, _lines(run_layouts.undo_blocks(result)))
+
+
+def chart(curves: Sequence[Curve], now: Mapping[str, int], is_running: bool) -> str:
+    """`now` ends the line, so that a cleanup shows at once."""
+    durations = [curve.points[-1][0] or 1e-9 for curve in curves]
+    spare = 1 - _NOW_WIDTH - _LEAST_CELL_WIDTH * len(curves)
+    widths = [100 * (_LEAST_CELL_WIDTH + spare * seconds / sum(durations)) for seconds in durations]
+    starts = list(accumulate(widths, initial=0.0))[:-1]
+    points = [
+        (start + width * at / seconds, levels)
+        for curve, start, width, seconds in zip(curves, starts, widths, durations, strict=True)
+        for at, levels in curve.points
+    ]
+    points += [(100 * (1 - _NOW_WIDTH), now), (100.0, now)]
+    numbers = (
+        tag("span", "", str(curve.cell or ""), style=f"width:{width:.2f}%", title=wording.duration(seconds))
+        for curve, width, seconds in zip(curves, widths, durations, strict=True)
+    )
+    charts = (_device_chart(device, points, starts) for device in gpus_first(now))
+    caption = "A cell is running. Clicks wait for it." if is_running else "Time between cells is left out."
+    return "".join([*charts, tag("div", "cells quiet", *numbers), tag("div", "quiet small", caption)])
+
+
+def _device_chart(device: str, points: Sequence[tuple[float, Mapping[str, int]]], starts: list[float]) -> str:
+    levels = [(x, at.get(device, 0)) for x, at in points]
+    highest = max(level for _, level in levels)
+    outline = " ".join(f"{x:.1f},{100 - 92 * level / max(1, highest):.1f}" for x, level in levels)
+    name, amounts = device_name(device), f"now {size(levels[-1][1])}, top {size(highest)}"
+    return tag("div", "spread small", escape(name), tag("span", "quiet", amounts)) + tag(
+        "svg",
+        "chart",
+        tag("polygon", "", points=f"0,100 {outline} 100,100"),
+        tag("path", "", d="".join(f"M{x:.1f} 0V100" for x in starts[1:])),
+        tag("polyline", "", points=outline),
+        viewBox="0 0 100 100",
+        preserveAspectRatio="none",
+        role="img",
+        aria_label=f"{name} over time: {amounts}",
+    )

@@ -14,48 +14,48 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from nbmem import wording
 from nbmem.errors import NbmemError
-from nbmem.readings import NO_NAME, Cell
-from nbmem.render.common import gpus_first
+from nbmem.records import NO_NAME, Cell
+from nbmem.render.reports import gpus_first
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442")
-_NAMELESS = {"color": "#d55e00", "hatch": "//", "label": "held by no name"}
+_UNNAMED_STYLE = {"color": "#d55e00", "hatch": "//", "label": "held by no name"}
 _FONT_SIZE = 13
-_MOST_GAPS = 120  # with more cells than this, bars are too thin for gaps between them
+_MOST_GAPS = 120  # With more cells than this, bars are too thin for gaps between them.
 
 
 def figure(cells: Sequence[Cell]) -> Figure:
     cells = list(cells)
-    devices = gpus_first({device: None for cell in cells for device in cell.change})
-    made = Figure(figsize=(11, max(5.5, 3.2 * len(devices))), layout="constrained")
-    panes = made.subplots(len(devices), sharex=True, squeeze=False)[:, 0]
-    for pane, device in zip(panes, devices, strict=True):
-        _draw(pane, device, cells)
-    panes[-1].set_xlabel("Cell", fontsize=_FONT_SIZE)
-    panes[-1].xaxis.set_major_locator(MaxNLocator(25, integer=True, min_n_ticks=1))
+    devices = gpus_first(device for cell in cells for device in cell.change)
+    fig = Figure(figsize=(11, max(5.5, 3.2 * len(devices))), layout="constrained")
+    all_axes = fig.subplots(len(devices), sharex=True, squeeze=False)[:, 0]
+    for axes, device in zip(all_axes, devices, strict=True):
+        _draw(axes, device, cells)
+    all_axes[-1].set_xlabel("Cell", fontsize=_FONT_SIZE)
+    all_axes[-1].xaxis.set_major_locator(MaxNLocator(25, integer=True, min_n_ticks=1))
     labels = {at: str(cell.cell or "") for at, cell in enumerate(cells)}
-    panes[-1].xaxis.set_major_formatter(FuncFormatter(lambda at, _: labels.get(at, "")))
-    return made
+    all_axes[-1].xaxis.set_major_formatter(FuncFormatter(lambda at, _: labels.get(at, "")))
+    return fig
 
 
-def png(made: Figure) -> str:
+def png(fig: Figure) -> str:
     image = io.BytesIO()
-    made.savefig(image, format="png", dpi=100)
+    fig.savefig(image, format="png", dpi=100)
     return base64.b64encode(image.getvalue()).decode()
 
 
-def save(made: Figure, path: str) -> None:
+def save(fig: Figure, path: str) -> None:
     if not os.path.splitext(path)[1]:
         raise NbmemError(f"{path} has no file type. Write {path}.png, or .pdf or .svg.")
     try:
-        made.savefig(path, dpi=200)
+        fig.savefig(path, dpi=200)
     except OSError as error:
         raise NbmemError(f"Cannot write {path} ({error.strerror}). Choose another place.") from None
     except ValueError:
         raise NbmemError(f"matplotlib cannot write a file like {path}. Use .png, .pdf or .svg.") from None
 
 
-def _draw(pane: Any, device: str, cells: Sequence[Cell]) -> None:
+def _draw(axes: Any, device: str, cells: Sequence[Cell]) -> None:
     levels = [cell.start.get(device, 0) + cell.change.get(device, 0) for cell in cells]
     peaks = [cell.start.get(device, 0) + cell.peak.get(device, 0) for cell in cells]
     unit, unit_name = (wording.GIB, "GiB") if max(peaks) >= 2 * wording.GIB else (wording.MIB, "MiB")
@@ -65,58 +65,52 @@ def _draw(pane: Any, device: str, cells: Sequence[Cell]) -> None:
     label = "Python and the rest" if device == "cpu" else "the rest"
     below = [0.0] * len(cells)
     for sizes, style in [(rest, {"color": "#c4c8ce", "label": label}), *layers]:
-        above = [floor + nbytes / unit for floor, nbytes in zip(below, sizes, strict=True)]
-        _band(pane, below, above, style)
+        above = [bottom + nbytes / unit for bottom, nbytes in zip(below, sizes, strict=True)]
+        _band(axes, below, above, style)
         below = above
-    _mark_peaks(pane, [peak / unit for peak in peaks], below)
+    _mark_peaks(axes, [peak / unit for peak in peaks], below)
     top = max(range(len(cells)), key=peaks.__getitem__)
     at_least = "at least " if device in cells[top].peak_at_least else ""
     where = f" in cell {cells[top].cell}" if cells[top].cell else ""
     title = f"{wording.device_name(device)} peaked at {at_least}{wording.size(peaks[top])}{where}"
-    pane.set_title(title, loc="left", fontsize=_FONT_SIZE + 3, fontweight="bold")
-    pane.set_ylabel(unit_name, fontsize=_FONT_SIZE)
-    pane.set(
-        xlim=(-0.6, len(cells) - 0.4), ylim=(0, 1.06 * max(1, *below, peaks[top] / unit)), axisbelow=True
-    )
-    pane.tick_params(labelsize=_FONT_SIZE)
-    pane.spines[["top", "right"]].set_visible(False)
-    pane.grid(axis="y", alpha=0.3)
-    handles = [*pane.lines, *reversed(pane.collections)]  # top to bottom, as they are stacked
-    # Explicit labels, since matplotlib would leave out a name that starts with an underscore.
-    legend = pane.legend(
-        handles,
-        [" "] * len(handles),
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        frameon=False,
-        fontsize=_FONT_SIZE,
+    axes.set_title(title, loc="left", fontsize=_FONT_SIZE + 3, fontweight="bold")
+    axes.set_ylabel(unit_name, fontsize=_FONT_SIZE)
+    height = 1.06 * max(1, *below, peaks[top] / unit)
+    axes.set(xlim=(-0.6, len(cells) - 0.4), ylim=(0, height), axisbelow=True)
+    axes.tick_params(labelsize=_FONT_SIZE)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    handles = [*axes.lines, *reversed(axes.collections)]  # top to bottom, as they are stacked
+    # The labels are set afterwards, since matplotlib would leave out a name that starts with an underscore.
+    blanks = [" "] * len(handles)
+    legend = axes.legend(
+        handles, blanks, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=_FONT_SIZE
     )
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=handle.get_label(), usetex=False)
 
 
 def _layers(device: str, cells: Sequence[Cell], peak: int) -> list[tuple[list[int], dict[str, str]]]:
-    """The sizes and the style of each name that ever held a fair part, in the order of their appearance."""
+    """The sizes and the style of each name that ever held 0.5% of the peak, in order of appearance."""
     largest: Counter[str] = Counter()
     for cell in cells:
-        largest |= Counter(
-            {name: n for (name, on), n in cell._held.items() if on == device and n * 200 > peak}
-        )
-    has_nameless = largest.pop(NO_NAME, 0)
+        sizes = {name: n for (name, on), n in cell._held.items() if on == device and n * 200 > peak}
+        largest |= Counter(sizes)
+    has_unnamed = largest.pop(NO_NAME, 0)
     chosen = dict(largest.most_common(len(_COLOURS)))
     names = (name for name in largest if name in chosen)
     styles = {name: {"color": colour, "label": name} for name, colour in zip(names, _COLOURS, strict=False)}
-    styles |= {NO_NAME: _NAMELESS} if has_nameless else {}
+    styles |= {NO_NAME: _UNNAMED_STYLE} if has_unnamed else {}
     return [([cell._held.get((name, device), 0) for cell in cells], style) for name, style in styles.items()]
 
 
-def _band(pane: Any, below: list[float], above: list[float], style: dict[str, str]) -> None:
+def _band(axes: Any, below: list[float], above: list[float], style: dict[str, str]) -> None:
     """All of a layer's bars as one shape: thousands of separate bars take minutes to draw."""
     half = 0.4 if len(below) <= _MOST_GAPS else 0.5
     xs = [at + offset for at in range(len(below)) for offset in (-half, half, half)]
-    pane.fill_between(
+    axes.fill_between(
         xs,
-        [floor for floor in below for _ in range(3)],
+        [bottom for bottom in below for _ in range(3)],
         [top for top in above for _ in range(3)],
         where=[True, True, False] * len(below) if half < 0.5 else None,
         facecolor=style["color"],
@@ -127,11 +121,11 @@ def _band(pane: Any, below: list[float], above: list[float], style: dict[str, st
     )
 
 
-def _mark_peaks(pane: Any, peaks: list[float], tops: list[float]) -> None:
-    """A stalk from each bar up to its cell's peak."""
+def _mark_peaks(axes: Any, peaks: list[float], tops: list[float]) -> None:
+    """Draw a line from each bar up to its cell's peak."""
     risen = [at for at, peak in enumerate(peaks) if peak - tops[at] > max(peaks) / 100]
     xs = [x for at in risen for x in (at, at, at)]
     ys = [y for at in risen for y in (tops[at], peaks[at], float("nan"))]
     if risen:
-        colour = pane.xaxis.label.get_color()  # follows a dark style
-        pane.plot(xs, ys, color=colour, linewidth=1, marker="v", markevery=(1, 3), label="peak in the cell")
+        colour = axes.xaxis.label.get_color()  # This also suits a dark style.
+        axes.plot(xs, ys, color=colour, linewidth=1, marker="v", markevery=(1, 3), label="peak in the cell")

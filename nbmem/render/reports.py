@@ -1,64 +1,52 @@
-"""What `%memreport` and `%memwhy` show, the answer first."""
+"""The layouts that say where memory is: reports, findings, explanations, out-of-memory errors and crashes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nbmem import wording
-from nbmem.records import Device, Explanation, Finding, Holder, Report
-from nbmem.render.blocks import Block, DeviceBar, Line, Part, Share, Table
-from nbmem.render.common import (
-    MOST_ROWS,
-    by_device,
-    finding_blocks,
-    first_few,
-    gpus_first,
-    rest,
-    short,
-    total,
-    worker_blocks,
-)
+from nbmem.blocks import Block, DeviceBar, FindingBox, Line, MiniBar, Part, Table, mini_bars
+from nbmem.records import Crash, Device, Explanation, Finding, Holder, Layer, OutOfMemory, Report, Worker
 from nbmem.wording import device_name, size
+
+_MOST_ROWS = 15
+_MOST_WORKERS = 32
+_LONGEST_PATH = 140
+_MOST_FINDINGS = 4
+_MOST_CRASH_ROWS = 6
 
 
 def report_blocks(report: Report) -> list[Block]:
-    found: list[Block] = [Line(_headline(report), "heading")]
+    blocks: list[Block] = [Line(_headline(report), "heading")]
     for name in gpus_first(report.devices):
-        found += _device(report.devices[name], report.findings)
-    for finding in sorted(report.findings, key=lambda each: each.verdict == "cache"):
-        found += finding_blocks(finding)
+        blocks += _device(report.devices[name], report.findings)
+    blocks += caches_last(report.findings)
     rows = first_few(sorted(report.holders, key=lambda row: -(row.retained + row.reachable / 8)))
-    found += [*holder_table(rows, report._from_file), *rest(len(rows), len(report.holders))]
-    return [*found, *worker_blocks(report.workers), *map(Line, report.notes)]
+    blocks += _holder_table(rows, report._from_file)
+    blocks += and_more(len(report.holders) - len(rows), "smaller holder")
+    return [*blocks, *_worker_table(report.workers), *map(Line, report.notes)]
 
 
-def holder_table(rows: Sequence[Holder], from_file: bool = False) -> list[Block]:
+def _holder_table(rows: Sequence[Holder], from_file: bool = False) -> list[Block]:
     if not rows:
         return []
-    largest = max(1, *(row.reachable for row in rows))
     columns = ("`Allocated at" if from_file else "`Holder", "Device", ">Frees", ">Reaches", ">Cell", "What")
-    cells = [
-        (
-            row.name,
-            device_name(row.device),
-            ("at least " if row.at_least else "") + size(row.retained),
-            size(row.reachable),
-            row._made_in,
-            _what(row),
-        )
-        for row in rows
-    ]
-    return [Table(columns, cells, [Share(row.retained / largest, row.reachable / largest) for row in rows])]
+    cells = []
+    for row in rows:
+        frees = ("at least " if row.at_least else "") + size(row.retained)
+        shared = f"; shared with {wording.listing(row._shared_with, 3)}" if row._shared_with else ""
+        what = row.description + shared
+        cells.append((row.name, device_name(row.device), frees, size(row.reachable), row._made_in, what))
+    return [Table(columns, cells, mini_bars([(row.retained, row.reachable) for row in rows]))]
 
 
 def _headline(report: Report) -> str:
     if report._from_file:
+        if not report.devices:
+            return "This snapshot has no GPU memory in it."
         cached = sum(device.cached or 0 for device in report.devices.values())
-        return (
-            f"`empty_cache()` would have returned {size(cached)}."
-            if report.devices
-            else "This snapshot has no GPU memory in it."
-        )
+        return f"`empty_cache()` would have returned {size(cached)}."
     if report.partial:
         return "This report is partial, so it cannot tell whether anything leaks."
     text = verdict_sentence(report.findings)
@@ -68,16 +56,9 @@ def _headline(report: Report) -> str:
 
 def verdict_sentence(findings: Sequence[Finding]) -> str:
     leaked, suspect, cached = (total(findings, verdict) for verdict in ("leak", "suspect", "cache"))
-    parts = [
-        f"{size(n)} {text}" for n, text in ((leaked, "is leaked"), (suspect, "is probably unwanted")) if n
-    ] or ["No leaks found"]
-    return "; ".join([*parts, *([f"{size(cached)} is only cache"] if cached else [])]) + "."
-
-
-def _what(row: Holder) -> str:
-    return row.description + (
-        f"; shared with {wording.listing(row._shared_with, 3)}" if row._shared_with else ""
-    )
+    amounts = (leaked, "is leaked"), (suspect, "is probably unwanted")
+    problems = "; ".join(f"{size(nbytes)} {text}" for nbytes, text in amounts if nbytes) or "No leaks found"
+    return f"{problems}; {size(cached)} is only cache." if cached else f"{problems}."
 
 
 def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
@@ -88,38 +69,31 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
         "suspect": suspect,
         "cached": device.cached,
         "fragmented": device.fragmented,
-        "cuBLAS workspace": device.workspace,
+        "workspace": device.workspace,
         "unattributed": device.unattributed,
-        "CUDA context": device.context,
+        "context": device.context,
         "workers": device.workers,
         "other processes": device.other_processes,
     }
-    parts = [Part(label, nbytes) for label, nbytes in amounts.items() if nbytes]
+    labels = {"workspace": "cuBLAS workspace", "context": f"{device.name.partition(':')[0].upper()} context"}
+    parts = [Part(labels.get(kind, kind), nbytes, kind) for kind, nbytes in amounts.items() if nbytes]
     whole = sum(part.nbytes for part in parts)
-    title = (
-        f"{size(device.used)} used"
-        if device.used is not None
-        else f"{size(whole)} {'reserved by PyTorch' if device.cached is not None else 'in tensors'}"
-    )
-    title = f"{device_name(device.name)}  {title}" + (f" of {size(device.limit)}" if device.limit else "")
+    if device.used is not None:
+        amount = f"{size(device.used)} used"
+    else:
+        amount = f"{size(whole)} {'reserved by PyTorch' if device.cached is not None else 'in tensors'}"
+    title = f"{device_name(device.name)}  {amount}" + (f" of {size(device.limit)}" if device.limit else "")
     return DeviceBar(title, parts, max(whole, device.limit or 0))
 
 
 def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
     bar = device_bar(device, findings)
-    found: list[Block] = [bar]
+    notes = []
     if device.name == "cpu" and 2 * (device.unattributed or 0) > sum(part.nbytes for part in bar.parts):
-        found.append(
-            Line("Unattributed is Python itself, libraries, and data other than tensors and arrays.", "quiet")
-        )
-    if device.mapped:
-        found.append(
-            Line(
-                f"Another {size(device.mapped)} is mapped from files, which the system can drop at any time.",
-                "quiet",
-            )
-        )
-    return [*found, *(Line(text, "quiet") for text in unknowns(device))]
+        notes.append("Unattributed is Python itself, libraries, and data other than tensors and arrays.")
+    if mapped := device.mapped:
+        notes.append(f"Another {size(mapped)} is mapped from files, which the system can drop at any time.")
+    return [bar, *(Line(text, "quiet") for text in [*notes, *unknowns(device)])]
 
 
 def unknowns(device: Device) -> Iterator[str]:
@@ -129,32 +103,149 @@ def unknowns(device: Device) -> Iterator[str]:
 
 
 def explanation_blocks(why: Explanation) -> list[Block]:
-    subject = (
-        why.subject
-        if " " in why.subject and why.subject.split()[0] in ("this", "finding")
-        else f"`{why.subject}`"
-    )
+    is_phrase = " " in why.subject and why.subject.split()[0] in ("this", "finding")
+    subject = why.subject if is_phrase else f"`{why.subject}`"
     holders = list(dict.fromkeys(path.holder for path in why.paths))
+    note = [Line(why.note)] if why.note else []
     if not holders:
-        answer = (
-            f"Nothing else holds {subject}." if why.size or not why.note else f"Nothing is left of {subject}."
-        )
-        return [Line(answer, "heading"), *([Line(why.note)] if why.note else [])]
-    amount = f"{by_device(why.size)}" if why.size else "no tensors or arrays"
+        answer = "Nothing else holds" if why.size or not why.note else "Nothing is left of"
+        return [Line(f"{answer} {subject}.", "heading"), *note]
+    amount = by_device(why.size) if why.size else "no tensors or arrays"
     direct = [path.holder for path in why.paths if not path.shares_only] or holders
     answer = f"{subject[0].upper()}{subject[1:]} ({amount}) is held by {wording.code(direct)}"
     if sharing := [holder for holder in holders if holder not in direct]:
         answer += f", and shares memory with {wording.code(sharing)}"
-    found: list[Block] = [Line(f"{answer}.", "heading")]
-    found += [Line(why.note)] if why.note else []
+    blocks: list[Block] = [Line(f"{answer}.", "heading"), *note]
     rows = [
-        (short(path.path), by_device(path.frees), "shares its memory" if path.shares_only else "")
-        for path in why.paths[: 2 * MOST_ROWS]
+        (shortened(path.path), by_device(path.frees), "shares its memory" if path.shares_only else "")
+        for path in why.paths[: 2 * _MOST_ROWS]
     ]
-    found.append(Table(("`Path", ">Dropping its holder alone frees", ""), rows))
-    if len(why.paths) > len(rows):
-        found.append(Line(f"and {wording.count(len(why.paths) - len(rows), 'more path')}", "quiet"))
+    blocks.append(Table(("`Path", ">Dropping its holder alone frees", ""), rows))
+    blocks += and_more(len(why.paths) - len(rows), "more path")
     if len(holders) > 1 and why.together:
         part = "all of it" if why.together == why.size else f"only {by_device(why.together)}"
-        found.append(Line(f"Dropping {'both' if len(holders) == 2 else 'them all'} frees {part}."))
-    return found
+        blocks.append(Line(f"Dropping {'both' if len(holders) == 2 else 'them all'} frees {part}."))
+    return blocks
+
+
+def gpus_first(devices: Iterable[str]) -> list[str]:
+    return sorted(dict.fromkeys(devices), key=lambda name: name == "cpu")
+
+
+def by_device(sizes: Mapping[str, int]) -> str:
+    parts = [
+        f"{size(sizes[name])} {'of' if name == 'cpu' else 'on'} {device_name(name)}"
+        for name in gpus_first(sizes)
+        if sizes[name] * 1000 > sum(sizes.values())
+    ]
+    return wording.listing(parts) or "nothing"
+
+
+def total(findings: Sequence[Finding], verdict: str, device: str | None = None) -> int:
+    return sum(f.bytes for f in findings if f.verdict == verdict and device in (None, f.device))
+
+
+def first_few(rows: Sequence[Holder]) -> list[Holder]:
+    """Rows under a thousandth of the largest are noise."""
+    largest = max((row.reachable for row in rows), default=0)
+    return [row for row in rows if (row.reachable + row._mapped) * 1000 >= largest][:_MOST_ROWS]
+
+
+def and_more(left_out: int, noun: str) -> list[Block]:
+    return [Line(f"and {wording.count(left_out, noun)}", "quiet")] if left_out > 0 else []
+
+
+def layer_table(layers: Sequence[Layer]) -> list[Block]:
+    if not layers:
+        return []
+    columns = ("`Module", "Type", ">Parameters", ">Gradients", ">Saved activations")
+    rows, bars = [], []
+    for layer in layers:
+        sizes = layer.parameters, layer.gradients, layer.activations
+        rows.append((layer.name, layer.type, *map(size, sizes)))
+        bars.append((layer.activations, sum(sizes)))
+    return [Table(columns, rows, mini_bars(bars))]
+
+
+def _worker_table(workers: Sequence[Worker]) -> list[Block]:
+    rows = []
+    for worker in workers:
+        if worker.private >= wording.MIB:
+            growth = "" if worker.growth is None else wording.change(worker.growth)
+            rows.append((str(worker.pid), worker.name, size(worker.private), growth))
+    table = Table((">Worker's pid", "Name", ">Private memory", ">Since first seen"), rows[:_MOST_WORKERS])
+    return [table, *and_more(len(rows) - _MOST_WORKERS, "smaller worker")] if rows else []
+
+
+def shortened(path: str) -> str:
+    """The start and the end of a path are what matter. The record has all of it."""
+    half = _LONGEST_PATH // 2
+    return path if len(path) <= _LONGEST_PATH else f"{path[:half]} ... {path[-half:]}"
+
+
+def caches_last(findings: Iterable[Finding]) -> list[Block]:
+    ordered = sorted(findings, key=lambda finding: finding.verdict == "cache")
+    return [block for finding in ordered for block in finding_blocks(finding)]
+
+
+def finding_blocks(finding: Finding) -> list[Block]:
+    more = finding._buffers - 1 if finding.verdict != "cache" else 0
+    paths = [f"`{shortened(path)}`" for path in finding.paths]
+    if paths and more > 0:
+        paths[0] += f"   (and {wording.count(more, 'more buffer')})"
+    commands = [
+        f"`%memclean {finding.number}{f'.{at + 1}' if at else ''}`  {action.label}"
+        + ("" if action.lossless else " (cannot be undone)")
+        for at, action in enumerate(finding.actions if finding.number else ())
+    ]
+    title = by_device({finding.device: finding.bytes}) if finding.bytes else "a bug, whatever its size"
+    title = f"heading for {by_device({finding.device: finding.projected})}" if finding.projected else title
+    title = f"#{finding.number}  {title}" if finding.number else title
+    return [FindingBox(finding.verdict, title, finding.summary, paths, finding.advice, commands)]
+
+
+def out_of_memory_blocks(result: OutOfMemory) -> list[Block]:
+    asked = f" A request for {size(result.requested)} failed." if result.requested else ""
+    what = "RAM" if result.device.name == "cpu" else f"memory on {result.device.name}"
+    blocks: list[Block] = [Line(f"Out of {what}.{asked}")]
+    blocks += [Line(result.summary, "heading"), Line(result.advice)]
+    if result._in_traceback:
+        held = f"This error's traceback holds {size(result._in_traceback)}, so `%debug` works."
+        blocks.append(Line(f"{held} Run `%memclean` before you try again."))
+    blocks += [device_bar(result.device, result.findings), *_holder_table(result.holders)]
+    blocks += [*layer_table(result.modules), *_worker_table(result.workers)]
+    shown = [each for each in result.findings if each.kind != "traceback"][:_MOST_FINDINGS]
+    return blocks + [block for finding in shown for block in finding_blocks(finding)]
+
+
+def crash_blocks(crash: Crash) -> list[Block]:
+    when = datetime.datetime.fromtimestamp(crash.time).strftime("%d %b %H:%M")
+    cell = f"cell {crash.cell}" if crash.cell else "a cell"
+    seconds, last_used = crash.climb[-1]
+    moment = f"{wording.duration(seconds)} into {cell}" if crash.was_running else f"while idle after {cell}"
+    level = f"RAM was at {size(last_used)} of {size(crash.limit)} ({crash.limit_name})"
+    if not crash.ran_out and not crash.was_running:
+        return [Line(f"The previous kernel was killed on {when}, {moment}. {level}.", "quiet")]
+    verdict = "probably ran out of memory" if crash.ran_out else "died"
+    doubt = "" if crash.ran_out else " when last seen, so the figures do not point to memory"
+    blocks: list[Block] = [
+        Line(f"The previous kernel {verdict} on {when}, {moment}.", "heading"),
+        Line(f"`{crash.source.replace('`', chr(39))}`"),
+        Line(f"{level}{doubt}."),
+    ]
+    if crash.was_running and len(crash.climb) > 1:
+        last = len(crash.climb) - 1
+        rows, bars = [], []
+        for at in sorted({last * n // (_MOST_CRASH_ROWS - 1) for n in range(_MOST_CRASH_ROWS)}):
+            seconds, used = crash.climb[at]
+            share = used / max(1, crash.limit)
+            rows.append((wording.duration(seconds), size(used), f"{share:.0%}"))
+            bars.append(MiniBar(min(1, share), min(1, share)))
+        blocks.append(Table((">After", ">RAM", ">Of the limit"), rows, bars))
+    if crash.holders:
+        holders = ", ".join(f"{name} {size(nbytes)}" for name, nbytes in crash.holders)
+        blocks.append(Line(f"Largest when last measured: {holders}."))
+    if crash.ran_out:
+        advice = "`%memguard 90% --hard` stops such a cell in time, even for one huge allocation."
+        blocks.append(Line(advice, "quiet"))
+    return blocks

@@ -11,32 +11,6 @@ _WORD = re.compile(r"[^\W\d]\w*")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
 
 
-def _local_names(node: ast.AST) -> list[ast.AST]:
-    """The mentions inside a comprehension, lambda or class that are not of the notebook's variables."""
-    if isinstance(node, ast.ClassDef):
-        return [
-            each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
-        ]
-    if isinstance(node, ast.Lambda):
-        bound, outer = (
-            {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)},
-            set(ast.walk(node.args)),
-        )
-    elif isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
-        targets = (each for loop in node.generators for each in ast.walk(loop.target))
-        bound, outer = (
-            {each.id for each in targets if isinstance(each, ast.Name)},
-            set(ast.walk(node.generators[0].iter)),
-        )
-    else:
-        return []
-    return [
-        each
-        for each in ast.walk(node)
-        if isinstance(each, ast.Name) and each.id in bound and each not in outer
-    ]
-
-
 class Mentions:
     """Each dict maps a name to the position of a mention, in the order in which the code runs."""
 
@@ -55,7 +29,7 @@ class Mentions:
         self.first_read.setdefault(name, self.last_read[name])
 
     def note_function(self, written: Iterable[str], words: Iterable[str]) -> None:
-        """Take in a function that the cell uses. When its writes happen is unknown, so they count as last."""
+        """Record a function that the cell uses. When its writes happen is unknown, so they count as last."""
         self.words.update(words)
         for name in written:
             self.read(name)
@@ -87,9 +61,7 @@ class Mentions:
         elif isinstance(node, ast.alias):
             self.imported.add(node.asname or node.name)
         elif isinstance(node, ast.For):
-            self.loop_variables.update(
-                each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)
-            )
+            self.loop_variables.update(each.id for each in _names_in(node.target))
             return [node.iter, node.target, *node.body, *node.orelse]
         elif isinstance(node, ast.Assign):
             return [node.value, *node.targets]
@@ -98,20 +70,35 @@ class Mentions:
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             self.read(node.target.id)
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            return [*node.decorator_list, node.args]  # its body counts when the function is used
+            return [*node.decorator_list, node.args]  # Its body counts when the function is used.
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MAGIC_CALLS:
-            self._note_magic(
-                [arg.value for arg in node.args if isinstance(arg, ast.Constant) and type(arg.value) is str]
-            )
+            constants = (arg.value for arg in node.args if isinstance(arg, ast.Constant))
+            self._note_magic([value for value in constants if type(value) is str])
         return list(ast.iter_child_nodes(node))
 
     def _note_magic(self, arguments: list[str]) -> None:
         # Asking nbmem about a name is not using it, and the code of these magics arrives as a tree anyway.
-        if (
-            arguments
-            and not arguments[0].startswith("mem")
-            and arguments[0] not in ("time", "capture", "xdel")
-        ):
-            for word in _WORD.findall(" ".join(arguments[1:])):
-                self.read(word)
-                self.words.add(word)
+        if not arguments or arguments[0].startswith("mem") or arguments[0] in ("time", "capture", "xdel"):
+            return
+        for word in _WORD.findall(" ".join(arguments[1:])):
+            self.read(word)
+            self.words.add(word)
+
+
+def _names_in(node: ast.AST) -> list[ast.Name]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+
+
+def _local_names(node: ast.AST) -> list[ast.Name]:
+    """The mentions inside a comprehension, lambda or class that are not of the notebook's variables."""
+    if isinstance(node, ast.ClassDef):
+        return [each for each in _names_in(node) if isinstance(each.ctx, ast.Store)]
+    if isinstance(node, ast.Lambda):
+        bound = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+        outer = set(_names_in(node.args))
+    elif isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
+        bound = {each.id for loop in node.generators for each in _names_in(loop.target)}
+        outer = set(_names_in(node.generators[0].iter))
+    else:
+        return []
+    return [each for each in _names_in(node) if each.id in bound and each not in outer]

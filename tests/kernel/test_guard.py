@@ -190,13 +190,12 @@ def test_it_is_on_by_default_at_a_cgroups_limit(kernel, tmp_path):
         (tmp_path / name).write_text(str(text))
     kernel.run(f"""
         import pathlib
-        from nbmem.meters.pressure import Pressure
         from nbmem.session import session
         root = pathlib.Path({str(tmp_path)!r})
         def charge(mib):
             (root / "new").write_text(str((1300 + mib) * 2**20))
             (root / "new").replace(root / "cgroup/memory.current")
-        charge(0); session.pressure = Pressure(root); time.sleep(0.6)
+        charge(0); session.ram.__init__(session.settings, root); time.sleep(0.6)
     """)
     outcome = stopped(kernel, "rows = []\nfor n in range(500): rows.append(chunk()); charge(n)")
     assert "of 900 MiB (the container's limit)" in outcome.error

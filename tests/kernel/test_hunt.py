@@ -144,7 +144,7 @@ def test_o_returns_the_record(notebook):
         ("%%memtrack --max-kept 5\n1", "ambiguous"),
         ("%%memtrack -f mibb\n1", "Did you mean mib?"),
         ("%%memtrack -f len\n1", "no lines"),
-        ("%%memtrack --lines\nawait f()", "cannot await"),
+        ("%%memtrack --repeat few\n1", "at least 2"),
         ("%memmark --since", "no mark"),
         ("%memmark now", "Write %memmark"),
         ("%memreport out.txt", ".html or .json"),
@@ -165,3 +165,61 @@ def test_saved_reports_stand_alone_and_have_no_values(notebook, tmp_path):
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script|<link|src=|http|31337", page)
     assert "31337" not in data
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--repeat 4", "leaks 8.0 MiB a run, into `rows`"),
+        ("--lines", "+8.0 MiB  rows.append(await make())"),
+        ("-f make", "+8.0 MiB      data = mib(8)"),
+        ("--modules", "No module was called"),
+        ("--scope", "Remove extra"),
+        ("--scope --keep extra", "`rows` 8.0 MiB"),
+        ("--max-kept 1MiB", "MemoryBudgetError: This code kept 8.0 MiB"),
+        ("--max-peak 1MiB", "MemoryBudgetError: This code peaked at 8"),
+        ("--max-kept 9MiB", "\n41\n"),
+    ],
+)
+def test_every_option_works_with_await(notebook, options, expected):
+    notebook.run("import asyncio; rows = []")
+    notebook.run("async def make():\n    await asyncio.sleep(0.01)\n    data = mib(8)\n    return data")
+    cell = f"%%memtrack {options}\nrows.append(await make())\nextra = 40\nawait asyncio.sleep(0, 41)"
+    outcome = notebook.run(cell, raises="Error" in expected)
+    assert (outcome.text + outcome.error).count(expected) == 1
+    assert notebook.value("[len(rows), sys.gettrace() is None]") == [4 if "repeat" in options else 1, True]
+
+
+@pytest.mark.parametrize("ending", ["", "\ndata;", "\ndata;  # hidden\n\n# done"])
+def test_o_makes_the_record_a_cells_result(notebook, ending):
+    outcome = notebook.run(f"%%memtrack -o\nimport asyncio\ndata = await asyncio.sleep(0, mib(4)){ending}")
+    assert notebook.value(f"Out[{outcome.count}].survivors[0].name") == "data"
+
+
+@pytest.mark.parametrize("cell", ["%%memtrack --repeat 3\n%%time", "%%time\n%%memtrack --repeat 3"])
+def test_options_with_another_cell_magic(notebook, cell):
+    notebook.run("rows = []")
+    assert notebook.run(f"{cell}\nrows.append(mib(2))").text.count("leaks 2.0 MiB a run") == 1
+    assert notebook.value("len(rows)") == 3
+
+
+@pytest.mark.parametrize("line", ["%reload_ext nbmem", "%reset -f", "%memtrack x = 1"])
+def test_a_tracked_cell_goes_on_whatever_it_does_to_nbmem(notebook, line):
+    outcome = notebook.run(f"%%memtrack --repeat 2 --lines\n{line}\nprint('ran')\n6 * 7")
+    assert (outcome.stdout.count("ran"), outcome.result) == (2, "42")
+    assert notebook.value("__import__('sys').gettrace() is None")
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("a,b.json", "a,b.json"),
+        ("run#2.json  # the second", "run#2.json"),
+        ("my report.json", "my report.json"),
+        ("'two  spaces #1.json'", "two  spaces #1.json"),
+    ],
+)
+def test_a_file_gets_the_name_that_was_typed(notebook, tmp_path, typed, name):
+    notebook.run(f"import os; home = os.getcwd(); os.chdir({str(tmp_path)!r})")
+    notebook.cells(f"%memreport {typed}", "os.chdir(home)")
+    assert [each.name for each in tmp_path.iterdir()] == [name]

@@ -49,13 +49,19 @@ def test_past_its_budget_a_walk_is_partial_and_removes_only_what_is_named(notebo
         "other = None; rows[1500] = (rows[1501][0].detach(), 1)",
     ],
 )
-def test_a_crowd_weighs_what_its_members_do(notebook, twist):
+def test_a_batch_has_the_size_of_its_members(notebook, twist):
     notebook.run(f"rows = [(torch.ones(64), {{'a': np.ones(32), 'n': n}}) for n in range(3000)]; {twist}")
-    notebook.run("from nbmem.session import session; from nbmem.survey import Survey")
-    assert notebook.value(HOLDERS % "nbmem.report()") == notebook.value(
-        HOLDERS % "session.ask.look(Survey.report)"
-    )
-    assert notebook.value("session.ask.look(lambda s: len(s.heap.buffers), with_crowds=True)") < 3000
+    # `%%memtrack` and a cleanup walk every tensor, as a snapshot does by default.
+    notebook.run("""
+        from nbmem import reports
+        from nbmem.analysis.scan import Purpose
+        from nbmem.session import session
+        def ask(question, **purpose):
+            with session.snapshot(Purpose(**purpose)) as snapshot:
+                return question(snapshot)
+    """)
+    assert notebook.value(HOLDERS % "nbmem.report()") == notebook.value(HOLDERS % "ask(reports.report)")
+    assert notebook.value("ask(lambda snapshot: len(snapshot.heap.buffers), batches=True)") < 3000
 
 
 @pytest.mark.parametrize("needle", ["mib(8)", "np.ones(2**20)"])
@@ -94,12 +100,12 @@ def test_a_large_model_is_walked_again_when_it_may_have_changed(notebook):
 def test_ctrl_c_during_a_walk_leaves_everything_as_it_was(notebook, command, checkpoint):
     notebook.run(f"""
         import itertools, os, signal
-        from nbmem.heap import patience
+        from nbmem.heap import cancelled_if
         rows = [torch.ones(4)[1:] for _ in range(2000)]; watch = weakref.ref(rows[0].untyped_storage())
         def interrupt(calls=itertools.count()):
             if next(calls) == {checkpoint}: signal.raise_signal(signal.SIGINT)
     """)
-    outcome = notebook.run(f"with patience.unless(interrupt):\n    {command}", raises=True)
+    outcome = notebook.run(f"with cancelled_if(interrupt):\n    {command}", raises=True)
     assert outcome.error.startswith("KeyboardInterrupt")
     assert notebook.value("[gc.isenabled(), len(rows), torch._C._is_torch_function_enabled()]") == [
         True,

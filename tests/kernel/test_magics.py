@@ -2,8 +2,7 @@
 
 import pytest
 
-from nbmem.ipython import track_options
-from nbmem.ipython.magics.common import FLAGS
+from nbmem.ipython.flags import SYNTAX
 from support.kernel import MIB
 
 TRAINED = """
@@ -42,13 +41,11 @@ def test_a_mistake_gets_one_line_and_changes_nothing(notebook, code, message):
     assert notebook.value("'model' in globals()")
 
 
-@pytest.mark.parametrize("magic", [*FLAGS, "memwhy", "memtrack"])
+@pytest.mark.parametrize("magic", SYNTAX)
 def test_help_has_an_example_and_every_flag(notebook, magic):
     kind = "cell" if magic == "memfit" else "line"
     text = notebook.value(f"get_ipython().find_magic({magic!r}, {kind!r}).__doc__")
-    assert f"%{magic}" in text and all(
-        flag in text for flag in {**FLAGS, "memtrack": track_options.FLAGS}.get(magic, ())
-    )
+    assert f"%{magic}" in text and all(flag in text for flag in SYNTAX[magic].flags)
 
 
 def test_why_a_deleted_name_is_still_here(notebook):

@@ -138,13 +138,13 @@ def test_a_refresh_gives_way_to_the_next_cell(notebook, panel, tmp_path):
     # The look is stretched until the next cell is waiting, so that no timing is involved.
     notebook.run(f"""
         import os, time
-        from nbmem.ipython import idle
+        from nbmem.ipython.panel import has_work_waiting
         from nbmem.session import session
-        def stall(original=session.before_look):
-            session.before_look = original
+        def stall():
+            del session.catch_up
             open({str(tmp_path / "looking")!r}, "w").close()
-            while not idle.has_work_waiting(get_ipython().kernel.io_loop): time.sleep(0.01)
-        data = mib(4); session.before_look = stall
+            while not has_work_waiting(get_ipython().kernel.io_loop): time.sleep(0.01)
+        data = mib(4); session.catch_up = stall
     """)
     panel.until((tmp_path / "looking").exists)
     notebook.run("pass")

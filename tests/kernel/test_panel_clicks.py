@@ -315,10 +315,10 @@ def test_an_interrupt_that_comes_too_late_does_not_deny_the_removal(notebook, pa
         import signal
         from nbmem.session import session
         def interrupt_at_the_end(*arguments, **options):
-            del session.ask.cleanup
-            session.ask.cleanup(*arguments, **options)
+            del session.cleanup
+            session.cleanup(*arguments, **options)
             signal.raise_signal(signal.SIGINT)
-        data = mib(4); watch = weakref.ref(data.untyped_storage()); session.ask.cleanup = interrupt_at_the_end
+        data = mib(4); watch = weakref.ref(data.untyped_storage()); session.cleanup = interrupt_at_the_end
     """)
     panel.click("Remove data")
     panel.expect("Interrupted, but it is already gone")

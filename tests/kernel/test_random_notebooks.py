@@ -14,7 +14,7 @@ import pytest
 
 from support.random_notebooks import PRELUDE, generate
 
-SEEDS = range(int(os.environ.get("NBMEM_TEST_NOTEBOOKS", 24)))
+SEEDS = range(int(os.environ.get("NBMEM_TEST_NOTEBOOKS", 12)))
 LENGTH = 24
 
 

@@ -236,7 +236,7 @@ def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(own_kernel):
     cells = [f"%%memtrack\n{work}", f"%%memtrack\n{work}", f"%%time\n{work}"]
     cells += ["with nbmem.track(show=False): answer = 6 * 7\nanswer"]
 
-    def between(first, last):
+    def between(first, last, cells=cells):
         """The cells' results, and how many warnings there were."""
         own_kernel.cells("%reload_ext nbmem", "%mempanel", "import faults, time")
         outcomes = [own_kernel.run(code, raises=None) for code in (first, *cells, last)]
@@ -247,8 +247,8 @@ def test_a_fault_in_a_hook_never_fails_the_cell_and_is_told_once(own_kernel):
     own_kernel.may_fail = True
     met = 0
     for name in own_kernel.value("sorted(faults.seen)"):
-        found = between(f"faults.spoil({name!r})", "faults.mend()")
+        found = between(f"faults.spoil({name!r})", "faults.mend()", [*cells, "%memtrack 6 * 7"])
         was_met = own_kernel.value("faults.was_met")  # Some functions do not run every time.
-        assert found == (["42"] * 4, int(was_met)), name
+        assert found == (["42"] * 5, int(was_met)), name
         met += was_met
     assert met >= 20

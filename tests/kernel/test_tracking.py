@@ -126,7 +126,7 @@ def test_a_librarys_tensor_is_dated_whether_or_not_the_collector_ran(notebook, b
 def test_cells_do_not_ask_malloc_while_that_is_slow():
     with Kernel() as kernel:
         kernel.cells(
-            "%load_ext nbmem\nimport torch, nbmem\nfrom nbmem.meters import malloc",
+            "%load_ext nbmem\nimport torch, nbmem\nfrom nbmem.devices.host import malloc",
             "asked, ask = [], malloc._info; malloc._info = lambda: asked.append(1) or ask()",
             "asked.clear(); small = torch.ones(4)",
         )
@@ -231,9 +231,10 @@ def test_a_cells_line_gives_no_size_that_the_short_walk_could_not_weigh(notebook
 def test_a_failure_inside_nbmem_warns_once_and_spares_the_cell(notebook, monkeypatch):
     monkeypatch.setattr(notebook, "may_fail", True)
     first, *later = notebook.cells(
-        "from nbmem.tracking.diary import Diary; real, Diary.update = Diary.update, lambda *_: 1 / 0",
+        "from nbmem.tracking import CellTracker as Tracker\n"
+        "real, Tracker.end_cell = Tracker.end_cell, lambda *_: 1 / 0",
         "1 + 1",
-        "Diary.update = real",
+        "Tracker.end_cell = real",
     )
     assert "nbmem could not record this cell (ZeroDivisionError" in first.text
     assert [outcome.text for outcome in later] == ["2\n", ""]

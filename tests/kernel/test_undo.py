@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nbmem.cleaning import folder
+from nbmem.cleaning import store
 from support import needs_linux
 from support.kernel import MIB, Kernel
 
@@ -291,7 +291,7 @@ def test_at_the_limit_cleanup_refuses_and_evicts_nothing(notebook):
     assert "Brought back first" in notebook.run("%memundo").text
 
 
-@pytest.mark.skipif(not folder.is_in_ram(Path("/dev/shm")), reason="there is no tmpfs at /dev/shm")
+@pytest.mark.skipif(not store.is_in_ram(Path("/dev/shm")), reason="there is no tmpfs at /dev/shm")
 def test_nothing_is_saved_into_ram(notebook):
     notebook.cells("x, y = mib(4), mib(4)", "%config Nbmem.undo_folder = '/dev/shm/nbmem-test'")
     try:

@@ -38,7 +38,7 @@ def stop_watching():
 
 def _fail(*_, **__):
     __import__("faults").was_met = True  # This code runs with the globals of the function that it replaces.
-    raise RuntimeError("a fault")
+    raise ArithmeticError("a fault")
 
 
 def spoil(name):

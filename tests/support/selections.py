@@ -4,6 +4,7 @@
 # It should take about 90 seconds, and touch every part of nbmem.
 QUICK = (
     "kernel/test_as_shown.py",
+    "kernel/test_extending.py",
     "kernel/test_findings.py",
     "kernel/test_fit.py",
     "kernel/test_guard.py::test_showing_and_setting",
@@ -23,8 +24,8 @@ QUICK = (
     "test_released.py",
 )
 SLOW_UNITS = ("unit/test_random_heaps.py", "unit/test_no_trace.py::test_other_threads")
-# `pytest -m pins` adds the first case of each of these to the quick tests. They lean on details of Python,
-# torch, IPython, ipykernel, ipywidgets or matplotlib, so CI runs them again on Google Colab's versions.
+# `pytest -m pins` runs the first case of each quick test, and of each of these. They lean on details of
+# Python, torch, IPython, ipykernel, ipywidgets or matplotlib, so CI reruns them on Google Colab's versions.
 PINS = (
     "cuda/test_allocator.py",
     "cuda/test_shortage.py::test_a_stale_optimizer",

@@ -98,9 +98,9 @@ def test_a_saved_tensors_hook_never_runs(script, operation, unpack):
 def test_private_torch_attributes_are_still_there():
     import torch
 
-    from nbmem.adapters import tensors
+    from nbmem.libraries.torch import autograd
 
-    assert tensors.can_read_saved_tensors() or torch.__version__ < "2.8"
+    assert autograd.can_read_saved_tensors() or torch.__version__ < "2.8"
     assert hasattr(torch._C, "_storage_Use_Count") and hasattr(torch._C.TensorBase, "_use_count")
 
 
@@ -190,12 +190,10 @@ def test_unusual_tensors(script, code, least, most):
 
 
 def test_other_devices_are_listed_with_what_is_unknown():
-    from types import SimpleNamespace
+    from nbmem.devices.registry import ledgers
+    from nbmem.heap import Extent
 
-    from nbmem.devices import read_devices
-    from nbmem.heap.terms import Buffer
-
-    buffers = {0: Buffer("mps:0", 4096, 300, 0, True), 1: Buffer("mps:0", 8192, 200, 0, True)}
-    found = read_devices(SimpleNamespace(buffers=buffers), {})
+    buffers = [Extent("mps:0", 4096, 300, own=True), Extent("mps:0", 8192, 200, own=True)]
+    found = {name: ledger.breakdown() for name, ledger in ledgers(buffers).items()}
     assert found["mps:0"].to_dict() == {"limit": None, "used": None, "live": 500}
     assert set(found["mps:0"].unknown) == {"limit", "used"}

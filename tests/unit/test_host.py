@@ -6,7 +6,7 @@ import multiprocessing
 import psutil
 import pytest
 
-from nbmem.meters import cgroup, host, malloc, workers
+from nbmem.devices.host import limits, malloc, workers
 from support import needs_glibc, needs_linux
 from support.kernel import MIB
 
@@ -48,11 +48,11 @@ def test_cgroup_limit(tmp_path, groups, mounts, files, expected):
     for name, text in (contents | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroup.limit(tmp_path) == expected
+    assert limits.cgroup_limit(tmp_path) == expected
 
 
 def test_no_proc_means_no_cgroup(tmp_path):
-    assert cgroup.limit(tmp_path) is None
+    assert limits.cgroup_limit(tmp_path) is None
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_mem_limit(monkeypatch, value, expected):
     small = psutil.virtual_memory()._replace(total=200 * MIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: small)
     monkeypatch.setenv("MEM_LIMIT", value)
-    assert host.limit() == expected
+    assert limits.tightest_limit() == expected
 
 
 def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, monkeypatch):

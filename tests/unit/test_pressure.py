@@ -1,10 +1,11 @@
-"""The lines at which RAM runs out, from fixture files, and the guard's decisions, from numbers."""
+"""The limits at which RAM runs out, from fixture files, and the guard's decisions, from numbers."""
 
 import pytest
 
+from nbmem.devices.host.limits import Limit, Ram
 from nbmem.errors import NbmemError
 from nbmem.guard.trend import Trend
-from nbmem.meters.pressure import Line, Pressure
+from nbmem.settings import Nbmem
 from nbmem.wording import GIB, MIB, parse_limit
 from support import needs_linux
 
@@ -34,7 +35,7 @@ V1_FILES = {
         (V1, V1_FILES, (550, 1000 + 50 + 2048)),
     ],
 )
-def test_the_line_that_kills(tmp_path, version, files, expected):
+def test_the_limit_that_kills(tmp_path, version, files, expected):
     contents = {"proc/self/cgroup": version[0], "proc/self/mountinfo": version[1]}
     contents["proc/meminfo"] = (
         "MemTotal: 100 kB\nMemFree: 1 kB\nMemAvailable: 60 kB\nSwapTotal: 8 kB\nSwapFree: 2 kB"
@@ -42,16 +43,16 @@ def test_the_line_that_kills(tmp_path, version, files, expected):
     for name, text in (contents | {f"cg/job/{name}": text for name, text in files.items()}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    container, machine = Pressure(tmp_path).lines(0, None)
-    assert (container.used, container.limit) == expected
-    assert (machine.room, machine.limit) == (62 * 1024, 108 * 1024)
+    container, machine = Ram(Nbmem(), tmp_path).limits(0)
+    assert (container.used, container.total) == expected
+    assert (machine.room, machine.total) == (62 * 1024, 108 * 1024)
 
 
 def first_stop(levels, limit=10 * GIB, kills=True):
     trend = Trend(0, levels[0])
     for step, level in enumerate(levels):
         trend.add(step * 0.02, level)
-        if trend.must_stop(Line("", level, limit, kills)):
+        if trend.must_stop(Limit("", level, limit, kills)):
             return level / limit
     return None
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nbmem.adapters import tensors
+from nbmem.libraries.torch import autograd
 
 PRELUDE = """
 import json, types
@@ -188,7 +188,7 @@ def test_ordinary_heaps_are_predicted_exactly(new_script):
     print(f"exact in {exact} of {len(outcomes)} heaps")
     assert sum(died > 0 for _, died in outcomes) > len(outcomes) / 2
     # Under a dispatch mode such as `Deaths`, an older torch saves outputs as views that nothing can see.
-    assert exact >= (0.98 if tensors.can_read_saved_tensors() else 0.8) * len(outcomes)
+    assert exact >= (0.98 if autograd.can_read_saved_tensors() else 0.8) * len(outcomes)
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")

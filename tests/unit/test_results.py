@@ -9,8 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 from nbmem import NbmemError, wording
-from nbmem.readings import ByName, Cell
-from nbmem.records import Action, Cells, Device, Finding, Holder, Report
+from nbmem.records import Action, ByName, Cell, Cells, Device, Finding, Holder, Report
 from support.kernel import MIB
 
 REPORT = Report(

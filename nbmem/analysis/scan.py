@@ -1,0 +1,163 @@
+"""Where walks start and stop, and the walks behind a snapshot."""
+
+from __future__ import annotations
+
+import sys
+import time
+import types
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nbmem.heap import BufferBatch, Entry, Kind, Owner, Reader, frames, safe_access
+from nbmem.heap.backward import Namespace
+from nbmem.heap.slots import Slot
+from nbmem.heap.walk import Policy, Walk, reach
+from nbmem.history import Birth, History, Span
+from nbmem.libraries import ipython, stdlib
+from nbmem.libraries import registry as libraries
+from nbmem.settings import Nbmem
+from nbmem.wording import MIB
+
+BYTES_PER_REFERENCE = 300  # A snapshot takes 220 to 540 at its peak, depending on the heap.
+_WALKING_SHARE = 0.4  # The rest of a snapshot's time goes on analysing what the walk has found.
+_LEAST_MEMORY = 6 * MIB  # A walk gets this much even when RAM is all but full.
+
+
+@dataclass(eq=False, repr=False)
+class Scope:
+    """Where walks start and stop. It has live objects, so it must not outlast the call that made it."""
+
+    shell: Any
+    namespace: dict[str, Any]
+    caller: types.FrameType | None  # the function that called nbmem, whose variables count as names
+    kept_for_undo: list[Entry]
+    in_flight: dict[str, Any]  # the "result" or "error" of tracked code, on its way to the user
+
+    @classmethod
+    def of(cls, shell: Any, kept_for_undo: list[Entry], in_flight: dict[str, Any]) -> Scope:
+        """The notebook, or in a script the module and function that called nbmem."""
+        caller = frames.caller()
+        if shell is None:
+            return cls(None, caller.f_globals if caller else {}, caller, kept_for_undo, in_flight)
+        in_notebook = caller is not None and caller.f_globals is shell.user_global_ns
+        return cls(shell, shell.user_ns, caller if in_notebook else None, kept_for_undo, in_flight)
+
+    def names(self) -> list[str]:
+        return [
+            key for key in list(self.namespace) if type(key) is str and not ipython.is_output(self.shell, key)
+        ]
+
+    def entries(self) -> Iterator[Entry]:
+        """The roots of a snapshot."""
+        yield from (Entry(Owner(Kind.NAME, name), name, Slot(self.namespace, name)) for name in self.names())
+        yield from self.unnamed_entries()
+
+    def unnamed_entries(self) -> Iterator[Entry]:
+        for library in libraries.imported():
+            yield from library.roots(self.shell)
+        yield from self.kept_for_undo
+        for key in self.in_flight:
+            owner = Owner(Kind.TRACEBACK if key == "error" else Kind.LOCAL, f"<the {key}>")
+            yield Entry(owner, owner.name, Slot(self.in_flight, key))
+
+    def namespaces(self) -> dict[int, Namespace]:
+        """Each dict of variables, by its own id and by the id of the object that has it."""
+        found = {id(self.namespace): Namespace(Kind.NAME, "", self.namespace)}
+        if self.shell is None:
+            main = safe_access.module_vars(sys.modules["__main__"])
+            found.setdefault(id(main), Namespace(Kind.NAME, "__main__", main))
+        for library in libraries.imported():
+            for prefix, obj in library.namespaces(self.shell).items():
+                if variables := safe_access.instance_vars(obj):
+                    found[id(obj)] = found[id(variables)] = Namespace(Kind.LIBRARY, prefix, variables)
+        return found
+
+    def policy(self, also: Callable[[type], bool] = lambda cls: False, **options: Any) -> Policy:
+        """`also` picks classes whose instances get a node though they hold nothing."""
+        modules = (each for each in list(sys.modules.values()) if safe_access.is_a(each, types.ModuleType))
+        stops = {*self.namespaces(), *map(id, map(safe_access.module_vars, modules))}
+        stops.update(map(id, (sys.modules, safe_access.unlistable(), self.in_flight)))
+        stops.update(id(frame) for _, frame in frames.running())
+        stops.update(map(id, frames.stack(sys._getframe(1))))  # A traceback can lead to nbmem's own frames.
+        stops.update(id(entry.slot.container) for entry in self.kept_for_undo)
+        stops.update(map(id, ipython.containers(self.shell) if self.shell is not None else ()))
+        own_name, imported = self.namespace.get("__name__"), libraries.imported()
+
+        def reader_for(cls: type) -> Reader | None:
+            found = libraries.first(each.reader_for(cls) for each in imported)
+            return found or (Reader() if also(cls) else None)
+
+        user_modules = {"__main__", own_name if type(own_name) is str else ""} - {""}
+        return Policy(reader_for, stops, user_modules, [each.after_walk for each in imported], **options)
+
+
+class Purpose(NamedTuple):
+    """What a snapshot is for, which decides how it walks."""
+
+    batches: bool = False  # A report can take many simple tensors as one. A cleanup needs each of them.
+    to_remove: Collection[str] | None = None  # A cleanup walks these roots first.
+    subject: list[object] | None = None  # `%memwhy` hands its object over in a list, which the scan empties.
+    own_references: int = 0  # nbmem's callers have this many more references to that object.
+
+
+def walk_forward(
+    scope: Scope, history: History, settings: Nbmem, ram_left: int, purpose: Purpose
+) -> tuple[Walk, int | None]:
+    """From the roots, and then from what no name reaches. Also returns the node of the purpose's subject."""
+    is_cleanup = purpose.to_remove is not None
+    # Saving for undo takes as much memory again as the walk does.
+    nbytes = min(settings.walk_memory, max(ram_left // (4 if is_cleanup else 2), _LEAST_MEMORY))
+    policy = scope.policy(stdlib.matters_to_cleanup) if is_cleanup else scope.policy(batches=purpose.batches)
+    walk = Walk(policy, nbytes / BYTES_PER_REFERENCE)
+    for entry in scope.entries() if purpose.to_remove else ():
+        if entry.path in (purpose.to_remove or ()):
+            walk.add(entry.slot.read())
+    walk.drain()  # These get no deadline, since saving them will take longer anyway.
+    walk.deadline = time.monotonic() + settings.walk_seconds * _WALKING_SHARE
+    _add_roots(walk, scope)
+    subject = walk.add(purpose.subject.pop(), always=True) if purpose.subject else None
+    walk.drain()
+    if subject is not None:
+        walk.discount(subject, purpose.own_references)
+    for library in libraries.imported():
+        walk.add_all(library.unnamed_objects(walk, history.library_notes))
+        walk.drain()
+
+    return walk, subject
+
+
+def _add_roots(walk: Walk, scope: Scope) -> None:
+    for owner, path, slot in scope.entries():
+        walk.add_root(owner, path, slot.read(), slot)
+    for name, value in frames.local_variables(scope.caller).items() if scope.caller else ():
+        walk.add_root(Owner(Kind.LOCAL, name), name, value)
+    # The interpreter holds a result or an error that is on its way out, but only for the moment.
+    in_flight = list(scope.in_flight.values())
+    if "error" in scope.in_flight:
+        in_flight.append(scope.in_flight["error"].__traceback__)
+        while in_flight[-1] is not None:
+            in_flight.append(in_flight[-1].tb_next)
+    for node in map(walk.add, in_flight):
+        if node is not None:
+            walk.discount(node, sys.maxsize)
+
+
+def record_births(walk: Walk, scope: Scope, lenders: dict[int, int], history: History) -> dict[int, Birth]:
+    if not walk.skipped:
+        history.births.forget_unwatched(history.births.stamps.keys() - walk.index.keys() - walk.in_batches)
+    births, spans = {}, dict[int, Span]()
+    # If the scans after some cells had to skip part of a name, its undated buffers are from those cells.
+    # A buffer that several such names reach gets the earliest span.
+    for name, span in sorted(history.unfinished.items(), key=lambda pair: -(pair[1][1] or 0)):
+        if (root := walk.index.get(id(scope.namespace.get(name)))) is not None:
+            spans.update(dict.fromkeys(reach([root], walk.kids).intersection(walk.extents), span))
+    for node, extent in walk.extents.items():
+        obj = walk.objects[node]
+        obj, extent = obj.first if type(obj) is BufferBatch else (obj, extent)
+        births[node] = history.births.stamp(obj, extent, spans.get(node))
+    if not walk.skipped and not walk.in_batches:
+        history.births.all_dated_in = history.births.span[1]
+    for borrower, lender in lenders.items():  # Tracking may have seen only the borrower.
+        births[lender] = min(births[lender], births[borrower], key=lambda birth: birth.serial)
+    return births

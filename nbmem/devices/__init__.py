@@ -1,0 +1,111 @@
+"""Where memory is, in numbers: RAM and each kind of accelerator. Nothing here looks at a user's object.
+
+Each kind of device has one `Backend`, which is listed in `registry`. `Backend.usage` is the one reading of
+how much is in use now, and is cheap enough to sample. A `Ledger` is the slower, full account of one device
+for a report: it splits the device's total by the buffers that a snapshot found there.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from nbmem import records
+from nbmem.heap import Extent
+from nbmem.records import ByName, Device, Finding
+from nbmem.wording import parse_size
+
+HolderAt = Callable[[int, int], str | None]  # From an address and a size to the path of a buffer in there.
+# It takes the attribute names that the tracked code mentions. For each device, it returns how far above the
+# present level the peak was, and whether that is exact.
+PeakReader = Callable[[Collection[str]], dict[str, tuple[int, bool]]]
+
+
+class Usage(NamedTuple):
+    used: int  # A cell's change and peak are measured by this.
+    peak: int  # The highest that `used` has been. It is only ever read, since the user may rely on it.
+    reserved: int  # What the process has taken from the system or the driver, caches included.
+    allocated: int | None = None  # A finer `used`, which falls whenever something is freed.
+
+
+class FailedAllocation(NamedTuple):
+    """What an out-of-memory error says. The figures after `nbytes` are from the moment of failure."""
+
+    device: str
+    nbytes: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    unallocated: int | None = None  # This much was reserved and free, but fragmented.
+    is_guard_stop: bool = False
+
+
+class Ledger:
+    """One device at the moment of a snapshot. By default, only the buffers on it are known."""
+
+    list_processes = "Your system's monitor"  # It completes "... lists them."
+    prevent_fragmentation = ""
+
+    def __init__(self, name: str, buffers: Sequence[Extent]) -> None:
+        self.name, self.buffers = name, buffers
+        self.live = sum(buffer.nbytes for buffer in buffers)
+
+    def breakdown(self) -> Device:
+        reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the tensors on this device")
+        return Device(self.name, live=self.live, unknown=ByName(reasons))
+
+    def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterable[Finding]:
+        """Memory that is free, but that the allocator keeps. `device` is the `breakdown`."""
+        return ()
+
+    def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
+        """What the system gets back if a cleanup frees buffers, allocates bytes and releases the cache."""
+        return None
+
+    def pinning_blocks(self) -> dict[int, int] | None:
+        """By the address of a small buffer, the free bytes that it keeps from being returned."""
+        return None
+
+
+class Backend:
+    """Only `usage` is required. No method may import a library, or start a device that is not in use."""
+
+    cache_kinds: tuple[str, ...] = ()  # The kinds of its ledgers' findings.
+
+    def usage(self, precise: bool = False) -> dict[str, Usage]:
+        """By name, for each device that this process uses. Only `precise` may be slow to get `allocated`."""
+        raise NotImplementedError
+
+    def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
+        return Ledger(name, buffers)
+
+    def room(self, name: str) -> int | None:
+        """How much more fits on the device."""
+        return None
+
+    def release_cache(self) -> str | None:
+        """Give cached memory back. Returns a sentence if that failed."""
+        return None
+
+    def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
+        """None unless this error, whose message is `text`, says that one of its devices ran out."""
+        return None
+
+    def trace_peaks(self) -> PeakReader | None:
+        """Start recording allocations, if that is possible. The function that it returns ends that."""
+        return None
+
+
+def cache_finding(kind: str, device: str, nbytes: int, summary: str, advice: str, label: str) -> Finding:
+    """A finding about a cache that `Backend.release_cache` gives back, which every cleanup calls."""
+    action = records.Action(label, True)
+    return Finding(kind, "cache", device, nbytes, (), None, summary, advice, True, action)
+
+
+def amount_in(text: str, pattern: str) -> int | None:
+    """The size that an error's message has in place of `{}` in `pattern`."""
+    match = re.search(pattern.format(r"(\d+(?:\.\d*)?) ?([KMGTPE]iB|bytes)"), text)
+    if match is None:
+        return None
+    larger = {"PiB": 2**50, "EiB": 2**60}.get(match[2])
+    return int(float(match[1]) * larger) if larger else parse_size(match[1] + match[2])

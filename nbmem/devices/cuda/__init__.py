@@ -1,0 +1,236 @@
+"""NVIDIA's GPUs, as PyTorch's caching allocator and the driver see them.
+
+PyTorch reserves segments from the driver, hands out blocks from them, and keeps freed blocks for reuse.
+`allocator` works out from a snapshot of those what `empty_cache()` would return, and `read_driver` gets what
+nvidia-smi shows. Only calls that open no CUDA context are used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, PeakReader, Usage, amount_in
+from nbmem.devices.cuda.allocator import DEFAULT_POOL, DEFAULT_WORKSPACE, ROUNDING, Allocator, parse_segment
+from nbmem.heap import Extent, gc_queries, safe_access
+from nbmem.records import ByName, Device, Finding
+
+_OUT_OF_MEMORY = re.compile(
+    r"CUDA out of memory|CUDA error: out of memory|CU\w+_STATUS_ALLOC_FAILED|Allocation on device"
+)
+_MOST_EVENTS = 100_000  # about 10 MB, and a quarter of a second to read
+_SIGNS = {"alloc": 1, "free_requested": -1}
+
+
+class Cuda(Backend):
+    cache_kinds = ("cuda-cache", "fragmentation")
+
+    def usage(self, precise: bool = False) -> dict[str, Usage]:
+        torch, found = _initialised_torch(), {}
+        for index in range(torch.cuda.device_count() if torch else 0):
+            if torch._C._cuda_hasPrimaryContext(index):
+                try:
+                    stats = torch.cuda.memory_stats_as_nested_dict(index)
+                except RuntimeError:  # A plug-in allocator, such as RMM, keeps no statistics.
+                    continue
+                allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+                now = allocated["current"]
+                found[f"cuda:{index}"] = Usage(now, allocated["peak"], reserved["current"], now)
+        return found
+
+    def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
+        return CudaLedger(name, buffers)
+
+    def room(self, name: str) -> int | None:
+        gpu = _initialised_torch().cuda.get_device_properties(name)
+        return int(gpu.total_memory - self.usage()[name].used)
+
+    def release_cache(self) -> str | None:
+        if torch := _initialised_torch():
+            try:
+                torch.cuda.empty_cache()
+            except RuntimeError as error:
+                problem = str(error).partition("\n")[0]
+                return f"The CUDA cache could not be emptied ({problem}). Only a restart clears that."
+            with contextlib.suppress(AttributeError, RuntimeError):
+                torch._C._host_emptyCache()  # This one is for pinned RAM.
+        return None
+
+    def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
+        if not (safe_access.is_a(error, RuntimeError) and _OUT_OF_MEMORY.search(text) and self.usage()):
+            return None
+        index = re.search(r"GPU (\d+)", text)
+        free, allowed = amount_in(text, "of which {} is free"), amount_in(text, "{} allowed")
+        allocated = amount_in(text, "{} is allocated by PyTorch")
+        unallocated = amount_in(text, "{} is reserved by PyTorch but unallocated")
+        if free is not None and allowed is not None:  # The user has called `set_per_process_memory_fraction`.
+            free = max(0, min(free, allowed - (allocated or 0) - (unallocated or 0)))
+        device = f"cuda:{index[1] if index else _initialised_torch().cuda.current_device()}"
+        nbytes = amount_in(text, r"(?:Tried to allocate|Requested\s*:) {}")
+        return FailedAllocation(device, nbytes, free, allocated, unallocated)
+
+    def trace_peaks(self) -> PeakReader | None:
+        """None if the user is recording already, or this allocator cannot record."""
+        torch = _initialised_torch()
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # other backends and versions
+            if torch and not torch._C._cuda_isHistoryEnabled():
+                record = torch.cuda.memory._record_memory_history
+                record(context=None, stacks="python", max_entries=_MOST_EVENTS)
+                return partial(_finish_trace, torch)
+        return None
+
+
+class CudaLedger(Ledger):
+    list_processes = "`!nvidia-smi`"
+    prevent_fragmentation = (
+        "To prevent it, start the kernel with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+    )
+
+    @cached_property
+    def allocator(self) -> Allocator | None:
+        """Only PyTorch's native allocator keeps a snapshot."""
+        torch, index = _initialised_torch(), int(self.name.removeprefix("cuda:"))
+        if torch.cuda.get_allocator_backend() != "native":
+            return None
+        try:
+            raw = torch.cuda.memory_snapshot(include_traces=False)  # Traces make it 100 times slower.
+        except TypeError:
+            raw = torch.cuda.memory_snapshot()
+        segments = [segment for segment in map(parse_segment, raw) if segment.device == index]
+        has_pools = any(segment.pool != DEFAULT_POOL for segment in segments)
+        return Allocator(segments, _pools_in_use() if has_pools else (), _workspace_sizes(torch, index))
+
+    def breakdown(self) -> Device:
+        usage, gpu = Cuda().usage()[self.name], _initialised_torch().cuda.get_device_properties(self.name)
+        view = read_driver(str(gpu.uuid) if hasattr(gpu, "uuid") else None, usage.reserved)
+        from_driver = ("used", "context", "other_processes")
+        unknown = dict.fromkeys(from_driver, view.reason) if view.own is None else {}
+        if self.allocator:
+            parts = self.allocator.breakdown(at for buffer in self.buffers for at in buffer.addresses)
+        else:
+            parts = {"live": min(usage.used, self.live), "unattributed": max(0, usage.used - self.live)}
+            reason = "the cudaMallocAsync backend keeps no snapshot"
+            unknown.update(dict.fromkeys(("cached", "fragmented", "workspace"), reason))
+        return Device(
+            self.name,
+            limit=gpu.total_memory,
+            used=view.own,
+            context=None if view.own is None else view.own - usage.reserved,
+            other_processes=view.others,
+            unknown=ByName(unknown),
+            **parts,
+        )
+
+    def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterable[Finding]:
+        return self.allocator.findings(device, threshold, holder_at) if self.allocator else ()
+
+    def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
+        if allocated or not self.allocator:  # Where new tensors will land is the allocator's choice.
+            return None
+        return self.allocator.cached(buffer.address for buffer in freed)
+
+    def pinning_blocks(self) -> dict[int, int] | None:
+        if not self.allocator:
+            return None
+        emptiest = self.allocator.emptiest()
+        return {block.address: stuck for stuck, segment in emptiest for block in segment.blocks}
+
+
+def _initialised_torch() -> Any:
+    """The torch module if CUDA is in use. Asking `is_available()` would freeze CUDA_VISIBLE_DEVICES."""
+    torch = sys.modules.get("torch")
+    # These attributes are absent while torch is being imported.
+    is_initialized = getattr(getattr(torch, "cuda", None), "is_initialized", None)
+    return torch if is_initialized and is_initialized() else None
+
+
+def _workspace_sizes(torch: Any, index: int) -> set[int]:
+    getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
+    sizes = {getattr(torch._C, name)() for name in getters if hasattr(torch._C, name)}
+    hopper = torch.cuda.get_device_properties(index).major == 9
+    return sizes or {32 * 2**20 if hopper else DEFAULT_WORKSPACE}
+
+
+def _pools_in_use() -> set[tuple[int, ...]]:
+    """The private pools of the CUDA graphs and `MemPool` objects that are alive."""
+    graph, pool = (safe_access.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool"))
+    classes = [each for base in (graph, pool) if base for each in type.__subclasses__(base)]
+    found = set()
+    for obj in gc_queries.instances(safe_access.subclasses(*classes)):
+        with contextlib.suppress(RuntimeError):  # A graph that has captured nothing has no pool.
+            found.add(tuple(graph.pool(obj) if safe_access.is_a(obj, graph) else pool.id.__get__(obj)))
+    return found - {DEFAULT_POOL}
+
+
+def _finish_trace(torch: Any, words: Collection[str]) -> dict[str, tuple[int, bool]]:
+    if not torch._C._cuda_isHistoryEnabled():
+        return {}
+    traces = torch.cuda.memory._snapshot()["device_traces"]
+    # Stacks in the events mean that the tracked code started its own recording. Leave that running.
+    has_stacks = any(event.get("frames") for trace in traces for event in trace[-10:])
+    if has_stacks or "_record_memory_history" in words:
+        return {}
+    torch.cuda.memory._record_memory_history(None)
+    return {f"cuda:{index}": (_drop_from_peak(t), len(t) < _MOST_EVENTS) for index, t in enumerate(traces)}
+
+
+def _drop_from_peak(events: list[dict[str, Any]]) -> int:
+    # The events are replayed backwards, because a full history loses the oldest ones.
+    steps = (-_SIGNS.get(e["action"], 0) * -(-e.get("size", 0) // ROUNDING) for e in reversed(events))
+    return ROUNDING * max(accumulate(steps, initial=0))
+
+
+class DriverView(NamedTuple):
+    own: int | None = None
+    others: int | None = None
+    reason: str = ""  # why a figure is None
+
+
+def read_driver(uuid: str | None, reserved: int) -> DriverView:
+    """This process's and everybody else's use of a GPU on which PyTorch has `reserved` bytes."""
+    if uuid is None:
+        return DriverView(reason="this PyTorch does not tell which physical GPU it uses")
+    try:
+        import pynvml
+    except ImportError:
+        return DriverView(reason="NVML's bindings are missing (pip install nvidia-ml-py)")
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return DriverView(reason=f"NVML did not start ({error})")
+    try:
+        return _query(pynvml, uuid, reserved)
+    except pynvml.NVMLError as error:
+        return DriverView(reason=f"NVML refused to list this GPU's processes ({error})")
+    finally:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def _query(pynvml: Any, uuid: str, reserved: int) -> DriverView:
+    # The GPU is found by its UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    except pynvml.NVMLError:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    sizes = {process.pid: process.usedGpuMemory for process in processes}
+    if not sizes or None in sizes.values():
+        return DriverView(reason="the driver hides memory by process (usual on Windows, WSL and containers)")
+    # In a container NVML lists the host's pids. This process is then known only if no other is as large.
+    candidates = [pid for pid, used in sizes.items() if used >= reserved]
+    if os.getpid() not in candidates and len(candidates) != 1:
+        return DriverView(reason="NVML lists pids from outside this container, and several could be this one")
+    own = sizes[os.getpid() if os.getpid() in candidates else candidates[0]]
+    try:
+        # Version 2 leaves out the driver's own reserve, and covers processes that are not listed.
+        total = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used
+    except pynvml.NVMLError:
+        total = sum(sizes.values())
+    return DriverView(own, max(0, total - own))

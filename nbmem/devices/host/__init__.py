@@ -1,0 +1,107 @@
+"""RAM. `process` reads what this process has, `malloc` what glibc keeps of that, and `workers` what child
+processes add. `limits` knows where RAM runs out.
+"""
+
+from __future__ import annotations
+
+import mmap
+import re
+import sys
+from collections.abc import Iterator, Sequence
+
+from nbmem import thresholds
+from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Usage, amount_in, cache_finding
+from nbmem.devices.host import malloc, process
+from nbmem.devices.host.limits import tightest_limit
+from nbmem.devices.host.workers import added_ram
+from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
+from nbmem.heap import Extent, safe_access
+from nbmem.records import ByName, Device, Finding
+
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
+_SMALL_OBJECT = 56  # A typical size. Python keeps small objects outside malloc, and only tells their count.
+
+
+class Host(Backend):
+    cache_kinds = ("malloc-cache",)
+
+    def usage(self, precise: bool = False) -> dict[str, Usage]:
+        resident, in_malloc = process.resident(), malloc.in_use() if precise else None
+        allocated = in_malloc and in_malloc + _SMALL_OBJECT * sys.getallocatedblocks()
+        return {"cpu": Usage(resident, process.highest_resident(), resident, allocated)}
+
+    def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
+        return HostLedger(name, buffers)
+
+    def release_cache(self) -> None:
+        malloc.trim()
+
+    def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
+        if safe_access.is_a(error, (MemoryGuardError, MemoryGuardInterrupt)):
+            return FailedAllocation("cpu", is_guard_stop=True)
+        if safe_access.is_a(error, MemoryError):
+            is_numpys = safe_access.class_module(type(error)).startswith("numpy.")
+            return FailedAllocation("cpu", getattr(error, "_total_size", None) if is_numpys else None)
+        if safe_access.is_a(error, RuntimeError) and _OUT_OF_MEMORY.search(text):
+            return FailedAllocation("cpu", amount_in(text, "tried to allocate {}"))
+        return None
+
+
+class HostLedger(Ledger):
+    list_processes = "`!ps -eo pid,rss,args --sort=-rss | head`"
+
+    def breakdown(self) -> Device:
+        used = process.resident()
+        # Pages that were never written are not resident, so `live` can exceed `used`.
+        rest, cached, in_workers = max(0, used - self.live), malloc.cached(), added_ram()
+        unknown = {}
+        if cached is None:
+            unknown["cached"] = "only glibc's malloc, from 2.33 on, tells what it keeps"
+        if in_workers is None:
+            unknown["workers"] = "the system does not show the child processes' memory"
+        return Device(
+            "cpu",
+            limit=tightest_limit(),
+            used=used,
+            live=self.live,
+            cached=cached and min(cached, rest),
+            mapped=sum(buffer.mapped for buffer in self.buffers),
+            workers=in_workers,
+            unattributed=max(0, rest - (cached or 0)),
+            unknown=ByName(unknown),
+        )
+
+    def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterator[Finding]:
+        if device.cached and device.cached >= max(threshold, thresholds.NOTICEABLE_CACHE):
+            summary = "About this much has been freed, and is kept by malloc, which will reuse it."
+            advice = "`%memclean` gives it back to the system."
+            yield cache_finding("malloc-cache", "cpu", device.cached, summary, advice, "Trim malloc")
+
+    def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
+        if (cached := malloc.cached()) is None:
+            return None
+        resident = sum(each.nbytes - malloc.absent_bytes(each.address, each.nbytes) for each in freed)
+        return max(0, resident - allocated + cached)
+
+
+def resolve(extents: dict[int, Extent], malloc_is_readable: bool) -> dict[int, Extent]:
+    """The buffer for each extent, by node. None of `extents` may lie inside another."""
+    borrowed = any(not extent.own and extent.device == "cpu" for extent in extents.values())
+    address_space = process.read_mappings() if borrowed else []
+    return {node: _buffer(extent, address_space, malloc_is_readable) for node, extent in extents.items()}
+
+
+def _buffer(extent: Extent, address_space: list[process.MappedRange], malloc_is_readable: bool) -> Extent:
+    device, address, nbytes = extent[:3]
+    if extent.own or device != "cpu":
+        return extent if extent.own else extent._replace(certain=False)
+    # The memory is borrowed from something that the walk cannot see. If that is larger, it may be shared.
+    mapping = process.mapping_at(address_space, address)
+    if mapping and mapping.path.startswith("/"):
+        whole = nbytes >= mapping.end - mapping.start - 2 * mmap.PAGESIZE
+        in_ram = nbytes
+        if mapping.is_file:
+            in_ram = 0 if mapping.is_shared else process.written_bytes(address, nbytes)
+        return extent._replace(nbytes=in_ram, mapped=nbytes - in_ram, certain=extent.certain and whole)
+    whole = not extent.watchable or not malloc_is_readable or malloc.is_whole_allocation(address, nbytes)
+    return extent._replace(certain=extent.certain and whole)

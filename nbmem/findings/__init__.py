@@ -1,1 +1,0 @@
-"""Rules: a snapshot and the history of the cells in, findings out."""

@@ -1,1 +1,0 @@
-"""The tools of a leak hunt: repeated runs, line by line, scopes and marks, and budgets."""

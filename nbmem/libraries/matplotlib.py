@@ -1,0 +1,29 @@
+"""pyplot, which keeps every figure until it is closed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbmem import wording
+from nbmem.heap.safe_access import is_instance, loaded
+from nbmem.libraries import Library, RegistryAdvice
+
+_FIGURE_MANAGER = ("matplotlib.backend_bases", "FigureManagerBase")
+
+
+class Matplotlib(Library):
+    module = "matplotlib._pylab_helpers"
+
+    def registry_advice(self, objects: list[Any], dropped_note: str) -> RegistryAdvice | None:
+        managers = [obj for obj in objects if is_instance(obj, *_FIGURE_MANAGER)]
+        if not managers:
+            return None
+        figures = wording.count(len(managers), "figure")
+        return RegistryAdvice(
+            summary=f"pyplot keeps every figure until you close it, and has {figures} open with no name.",
+            advice="Call `plt.close(fig)` after saving each one, or `plt.close('all')` now.",
+            label=f"Close {figures}",
+            items=managers,
+            release=loaded(self.module, "Gcf").destroy,
+            loses="the figures",
+        )

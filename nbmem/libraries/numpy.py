@@ -1,0 +1,231 @@
+"""NumPy's arrays. The garbage collector neither lists them nor sees their bases."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbmem import thresholds
+from nbmem.devices.host import malloc, process
+from nbmem.heap import BufferBatch, Extent, Reader, gc_queries, safe_access
+from nbmem.heap.safe_access import ATOM_IDS, is_instance
+from nbmem.heap.walk import Walk
+from nbmem.libraries import OWN_PICKLING, DataFile, Library, Recipe, recipe, stdlib
+from nbmem.wording import MIB
+
+_NO_ARRAYS_AT = "unexplained RAM when the last search for arrays found none"
+_SAMPLE = 10_000
+_LEAST_UNNAMED = MIB  # Libraries' own constant arrays add up to less than this.
+
+
+class NumPy(Library):
+    module = "numpy"
+
+    def is_imported(self) -> bool:
+        return array_type() is not None
+
+    def reader_for(self, cls: type) -> Reader | None:
+        return ArrayReader(can_batch=cls is array_type()) if issubclass(cls, array_type()) else None
+
+    def describe(self, obj: Any) -> str | None:
+        if not is_array(obj):
+            return None
+        return f"{field(obj, 'dtype').name} array {'x'.join(map(str, field(obj, 'shape')))}"
+
+    def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
+        return _array_recipe(obj, file, lender_of) if is_array(obj) else None
+
+    def unnamed_objects(self, walk: Walk, notes: dict[str, Any]) -> Iterator[object]:
+        """The search is slow, so it is repeated only when the RAM that nothing explains has grown."""
+        if walk.skipped:
+            return
+        found_bytes = sum(e.nbytes for e in walk.extents.values() if e.device == "cpu" and e.own)
+        unexplained = (malloc.in_use() or process.resident()) - found_bytes
+        searched_at = notes.get(_NO_ARRAYS_AT)
+        if searched_at is not None and unexplained < searched_at + thresholds.WORTH_A_HEAP_SEARCH:
+            notes[_NO_ARRAYS_AT] = min(searched_at, unexplained)
+            return
+
+        def choose(found: list[Any]) -> list[Any]:
+            found = [array for array in found if id(array) not in walk.in_batches]
+            unnamed = [array for array in found if id(array) not in walk.index]
+            if sum(field(each, "nbytes") for each in unnamed if is_self_contained(each)) >= _LEAST_UNNAMED:
+                return found
+            # These are libraries' small constants, which one report would count and the next would not.
+            return [array for array in found if id(array) in walk.index or not is_self_contained(array)]
+
+        classes, before = safe_access.subclasses(array_type()), set(walk.extents)
+        found, containers = gc_queries.untracked(classes, choose, known=walk.objects)
+        listed = {key: cls for key, cls in classes.items() if safe_access.is_heap_type(cls)}
+        yield from (*found, *containers, *gc_queries.instances(listed))
+        walk.drain()
+        new_bytes = sum(walk.extents[node].nbytes for node in walk.extents.keys() - before)
+        notes[_NO_ARRAYS_AT] = unexplained if new_bytes < _LEAST_UNNAMED else None
+
+
+def array_type() -> Any:
+    return safe_access.loaded("numpy", "ndarray")
+
+
+def is_array(obj: object) -> bool:
+    return safe_access.is_a(obj, array_type() or ())
+
+
+def _is_tensor(obj: object) -> bool:
+    """`tensor.numpy()` gives an array whose base is the tensor."""
+    return is_instance(obj, "torch", "Tensor")
+
+
+def field(array: Any, name: str) -> Any:
+    """An array's attribute, bypassing whatever its subclass defines."""
+    return _getter(name)(array)
+
+
+@functools.cache
+def _getter(name: str) -> Any:
+    return getattr(array_type(), name).__get__
+
+
+def is_self_contained(array: Any) -> bool:
+    """Whether it holds nothing but its own numbers."""
+    return bool(field(array, "flags").owndata and not field(array, "dtype").hasobject)
+
+
+def plain(array: Any) -> Any:
+    """A view that is a bare ndarray. It keeps `array` alive, so do not store it."""
+    return array_type().view(array, array_type())
+
+
+def elements(array: Any) -> list[tuple[str, Any]]:
+    """(step in a path, object) for the elements of an object array, apart from numbers and text."""
+    if field(array, "dtype").kind != "O":
+        return []
+    # A column of text is judged by a sample. The search of the heap finds whatever that misses.
+    sample = plain(array).flat[:: 1 + field(array, "size") // _SAMPLE].tolist()
+    if ATOM_IDS.issuperset(map(id, map(type, sample))):
+        return []
+    items = plain(array).ravel().tolist()
+    step = "[{}]" if field(array, "ndim") == 1 else ".flat[{}]"
+    return [(step.format(at), item) for at, item in enumerate(items) if id(type(item)) not in ATOM_IDS]
+
+
+class ArrayReader(Reader):
+    noun, effort = "arrays", 4
+
+    def __init__(self, can_batch: bool = False) -> None:
+        self.can_batch = can_batch
+
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        base = field(obj, "base")
+        edges = elements(obj) if field(obj, "flags").owndata else []
+        return edges if base is None else [(".base", base), *edges]
+
+    def extent(self, obj: Any) -> Extent | None:
+        nbytes, base = field(obj, "nbytes"), field(obj, "base")
+        if not nbytes or (base is not None and (is_array(base) or _is_tensor(base))):
+            return None
+        if field(obj, "flags").owndata:
+            return Extent("cpu", self.start(obj), nbytes, own=True)
+        # Bytes and maps are freed with the array if nothing else holds them. Other bases may not be.
+        control = object()
+        own_references = 2 if safe_access.attribute(obj, "_mmap") is base else 1
+        alone = sys.getrefcount(base) - sys.getrefcount(control) <= own_references
+        certain = alone and safe_access.is_exactly(base, (bytes, bytearray, mmap.mmap))
+        # A broadcast or strided array spans other bytes than its `nbytes` says.
+        shape, strides = field(obj, "shape"), field(obj, "strides")
+        offsets = [stride * (n - 1) for n, stride in zip(shape, strides, strict=True)]
+        first = self.start(obj) + sum(offset for offset in offsets if offset < 0)
+        span = sum(map(abs, offsets)) + field(obj, "itemsize")
+        return Extent("cpu", first, span, own=False, certain=certain)
+
+    def shown_bytes(self, obj: Any) -> int:
+        return int(field(obj, "nbytes"))
+
+    def batch(self, objects: list[Any]) -> BufferBatch | None:
+        first = self.extent(objects[0])
+        if first is None or not all(map(operator.attrgetter("flags.owndata"), objects)):
+            return None
+        if any(map(operator.attrgetter("dtype.hasobject"), objects)):
+            return None
+        extent = first._replace(nbytes=sum(map(operator.attrgetter("nbytes"), objects)))
+        return BufferBatch(f"{len(objects):,} arrays", extent, len(objects), objects, (objects[0], first))
+
+    def start(self, obj: Any) -> int:
+        return int(field(obj, "__array_interface__")["data"][0])
+
+
+def start_of(owner: Any) -> int:
+    """The address of an array, a `bytearray` or the like, or a tensor's storage."""
+    if is_array(owner):
+        return ArrayReader().start(owner)
+    span = stdlib.writable_range(owner)
+    return span.start if span else int(owner.data_ptr())
+
+
+def flat_bytes(owner: Any) -> Any:
+    if is_array(owner):
+        return plain(owner).ravel("K").view("uint8")
+    if stdlib.writable_range(owner):
+        return memoryview(owner).cast("B")
+    torch = sys.modules["torch"]  # Otherwise it is a tensor's storage.
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner).numpy()
+
+
+def _array_recipe(array: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
+    bare = plain(array)
+    variables, is_writeable = dict(safe_access.instance_vars(array)), bare.flags.writeable
+    if bare.dtype.kind == "O":
+        items = bare.ravel().tolist()
+        return recipe(_new_objects, (type(array), bare.shape), _fill_array, (variables, is_writeable, items))
+    if bare.dtype.hasobject or not bare.nbytes:
+        return OWN_PICKLING
+    owner = array
+    while is_array(field(owner, "base")):
+        owner = field(owner, "base")
+    base = field(owner, "base")
+    if _is_tensor(base):
+        lender = sys.modules["torch"].Tensor.untyped_storage(base)
+    else:
+        lender = owner if base is None else lender_of(owner)
+    if lender is not None and lender is not array:
+        make: Any = _new_view
+        source, position = lender, start_of(array) - start_of(lender)
+    else:
+        bare = bare if base is None else sys.modules["numpy"].ascontiguousarray(bare)
+        make = _read_array
+        source, position = file, file.write(bare.ctypes.data, bare.nbytes)
+    arguments = (type(array), source, position, bare.shape, bare.dtype, bare.strides)
+    return recipe(make, arguments, _fill_array, (variables, is_writeable, None))
+
+
+def _read_array(cls: type, file: DataFile, position: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    array = array_type()(shape, dtype, strides=strides)
+    file.read(position, array.ctypes.data, array.nbytes)
+    return _as_class(cls, array)
+
+
+def _as_class(cls: type, array: Any) -> Any:
+    return array if cls is array_type() else array.view(cls)
+
+
+def _new_objects(cls: type, shape: Any) -> Any:
+    return _as_class(cls, array_type()(shape, object))
+
+
+def _new_view(cls: type, owner: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return _as_class(cls, array_type()(shape, dtype, flat_bytes(owner), offset, strides))
+
+
+def _fill_array(array: Any, state: tuple[dict[str, Any], bool, list[Any] | None]) -> None:
+    variables, is_writeable, items = state
+    safe_access.instance_vars(array).update(variables)
+    if items:
+        flat = plain(array).reshape(-1)
+        for position, item in enumerate(items):
+            flat[position] = item
+    if not is_writeable:
+        array.flags.writeable = False

@@ -1,0 +1,265 @@
+"""Autograd graphs: what their nodes hold, and how to free them safely."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nbmem.heap import Reader, Unwalked, safe_access
+from nbmem.heap.walk import Walk
+from nbmem.libraries.torch.tensors import calibration, with_autograd
+
+_SAVED = "_raw_saved_"
+_SEGMENT = 1000  # The C stack has room to free this many nodes recursively. See `protect_deep_graphs`.
+_METADATA_KEY = "nbmem: frees a deep graph in stretches"
+_FREED_MESSAGE = "An nbmem cleanup freed the autograd graph of a tensor in this backward"
+
+
+def sequence_number(node: Any) -> int:
+    """The order in which a thread made its autograd nodes."""
+    base = sys.modules["torch"]._C._FunctionBase
+    return int((base if safe_access.is_a(node, base) else type(node))._sequence_nr(node))
+
+
+def leaf_of(node: Any) -> Any:
+    """The tensor whose `.grad` an autograd node adds to, or None."""
+    return node.variable if safe_access.type_name(node) == "AccumulateGrad" else None
+
+
+def is_users_function(node: Any) -> bool:
+    """Whether an autograd node runs Python code, which may do anything. nbmem's own does nothing."""
+    is_custom = safe_access.is_a(node, sys.modules["torch"]._C._FunctionBase)
+    return is_custom and safe_access.type_name(node) != "GraphFreedBackward"
+
+
+def can_read_saved_tensors() -> bool:
+    """Older versions hide what was saved through hooks, as checkpointing does. See `_read_old_saved`."""
+    return hasattr(safe_access.loaded("torch._C._autograd", "SavedTensor"), "data")
+
+
+class NodeReader(Reader):
+    """An autograd node. Saved tensors are read raw: unpacking them would rerun checkpointed code."""
+
+    overhead = 650
+
+    def __init__(self, cls: type, is_custom: bool) -> None:
+        self._name = safe_access.class_name(cls)
+        self._is_custom = is_custom
+        fields = safe_access.class_vars(sys.modules["torch"]._C._FunctionBase if is_custom else cls)
+        self._inputs = fields["next_functions"].__get__
+        self._saved = [
+            (
+                f" -> {name.removeprefix(_SAVED)} saved by {self._name}",
+                descriptor.__get__,
+                fields.get(name.removeprefix("_raw")) or fields.get("saved_tensors"),
+            )
+            for name, descriptor in fields.items()
+            if name.startswith(_SAVED)
+        ]
+        self._is_old = not can_read_saved_tensors()
+
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        edges = [(" -> parameter", obj.variable)] if self._name == "AccumulateGrad" else []
+        for step, read, unpacker in self._saved:
+            try:
+                saved = read(obj)
+                saved = saved if type(saved) is tuple else (saved,)
+                if self._is_old:
+                    edges += [(step, each) for each in _read_old_saved(saved, unpacker, obj)]
+                else:
+                    for each in saved:
+                        edges.append((step, getattr(each, "data", None)))
+                        edges.append((step, getattr(each, "unpack_hook", None)))
+            except RuntimeError:  # `backward()` has freed it.
+                continue
+        try:  # noqa: SIM105 - `suppress` would take longer than the rest
+            edges += [("", node) for node, _ in self._inputs(obj)]
+        except RuntimeError:
+            pass
+        return [edge for edge in edges if edge[1] is not None]
+
+    def is_spent(self, obj: Any) -> bool:
+        """Whether a backward has freed what the node saved, so that another would raise."""
+        for _, read, unpacker in self._saved:
+            try:
+                saved = read(obj)
+                saved = saved if type(saved) is tuple else (saved,)
+                # Only unpacking tells "freed" from "never saved", and it is harmless when nothing is there.
+                if self._is_old:
+                    _read_old_saved(saved, unpacker, obj)
+                elif all(each.data is None and each.unpack_hook is None for each in saved):
+                    unpacker.__get__(obj)
+            except RuntimeError:
+                return True
+        return False
+
+    def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
+        # No count of a node's C++ holders is exposed, so take those that were seen.
+        shared = self._is_custom or calibration().node
+        return hidden_edges_in - int(bool(shared and hidden_edges_in)) - _segment_references_to(obj)
+
+
+def next_sequence_number() -> int:
+    return int(sys.modules["torch"]._C._autograd._get_sequence_nr())
+
+
+def is_in_backward() -> bool:
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def reader_for(cls: type) -> Reader | None:
+    if issubclass(cls, sys.modules["torch"]._C._FunctionBase):
+        return NodeReader(cls, is_custom=True)
+    is_builtin = not safe_access.is_heap_type(cls)
+    if is_builtin and {"next_functions", "register_prehook"} <= safe_access.class_vars(cls).keys():
+        return NodeReader(cls, is_custom=False)
+    return None
+
+
+def _read_old_saved(saved: tuple[Any, ...], unpacker: Any, node: Any) -> list[Any]:
+    """The tensors or storages that `saved` hold. Empty if any has hooks, or has been freed.
+
+    This is for a torch with no `SavedTensor.data`, such as 2.6. There a saved tensor can only be unpacked,
+    which runs the user's code if it was saved through hooks. No API tells which were, but the first field of
+    torch's C++ object is the tensor, and hooks leave that undefined.
+    """
+    fields = list(map(_first_field, saved))
+    if _undefined_tensor() is None or _undefined_tensor() in fields:
+        return []
+    base, unpacked = sys.modules["torch"]._C.TensorBase, unpacker.__get__(node)
+    # A saved output unpacks as a new tensor, which nothing holds. Its storage is what the graph keeps.
+    return [
+        tensor if base._cdata.__get__(tensor) == field else base.untyped_storage(tensor)
+        for tensor, field in zip(unpacked if type(unpacked) is tuple else (unpacked,), fields, strict=True)
+    ]
+
+
+def _first_field(saved: object) -> int | None:
+    # pybind11 puts the address of the C++ object right after Python's header.
+    address = ctypes.c_void_p.from_address(id(saved) + object.__basicsize__).value
+    return ctypes.c_void_p.from_address(address).value if address else None
+
+
+@functools.cache
+def _undefined_tensor() -> int | None:
+    """`_first_field` of a tensor that was saved through hooks, or None if torch's layout is unexpected."""
+    torch = sys.modules["torch"]
+    try:
+        # These hooks replace any that the user has on.
+        with with_autograd(), torch.autograd.graph.saved_tensors_hooks(id, id):
+            leaf = torch.empty(1, device="cpu", dtype=torch.float32, requires_grad=True)
+            results = leaf.sin(), leaf.cos()
+    except RuntimeError:  # Hooks are disabled inside `torch.func`.
+        return None
+    first, second = (_first_field(each.grad_fn._raw_saved_self) for each in results)
+    return first if first == second else None
+
+
+def protect_deep_graphs(walk: Walk, first: int) -> None:
+    """Keep a very deep graph safe to free after a walk has read it.
+
+    torch frees a graph in a loop, but recent versions recurse for each node that Python has ever seen. Some
+    30,000 of those in a row overflow the C stack, and `total += loss` gets there in an epoch. So a deep graph
+    is cut into segments, and the first nodes of each get a reference to the first nodes of the next, in their
+    `metadata`. Freeing then unwinds after each segment. A node only refers to nodes that it holds anyway.
+    """
+    nodes = {node for node, reader in walk.readers.items() if node >= first and type(reader) is NodeReader}
+    unfinished = {node for node in nodes if node in walk.skipped or node >= len(walk.kids)}
+    # An unfinished walk counts as deep, since many walks of a graph's newest part add up to a long chain.
+    if (unfinished or len(nodes) >= _SEGMENT) and calibration().node:
+        inputs = {
+            node: [] if node in unfinished else [kid for kid in walk.kids[node] if kid in nodes]
+            for node in nodes
+        }
+        _cut_into_segments(walk.objects, inputs, unfinished)
+
+
+class _NextSegment(list[Any], Unwalked):
+    """The nodes at which the next segment starts."""
+
+    __slots__ = ("__weakref__",)
+
+
+_segments_with: dict[int, list[weakref.ref[_NextSegment]]] = {}  # by the id of a node
+
+
+def _segment_references_to(node: object) -> int:
+    """How many `_NextSegment` lists have this node. The audit must not count them as holders."""
+    return sum(ref() is not None for ref in _segments_with.get(id(node), ()))
+
+
+def _cut_into_segments(
+    objects: list[Any], inputs: Mapping[int, list[int]], unfinished: Collection[int]
+) -> None:
+    """`inputs` is the graph that was just walked. The part below the `unfinished` nodes is unknown."""
+    waiting = Counter(kid for kids in inputs.values() for kid in kids)
+    order = [node for node in inputs if not waiting[node]]
+    entries, depth = set(order), dict.fromkeys(inputs, 0)
+    for node in order:
+        for kid in inputs[node]:
+            depth[kid] = max(depth[kid], depth[node] + 1)
+            waiting[kid] -= 1
+            if not waiting[kid]:
+                order.append(kid)
+
+    height: dict[int, int] = {}
+    exits: dict[int, set[int]] = {}  # by node, the nodes at which long paths from it leave its segment
+    for node in reversed(order):
+        highest_input = max(map(height.__getitem__, inputs[node]), default=0)
+        height[node] = _SEGMENT if node in unfinished else 1 + highest_input
+        exits[node] = set()
+        for kid in inputs[node]:
+            leaves_segment = kid in unfinished or depth[kid] // _SEGMENT > depth[node] // _SEGMENT
+            if leaves_segment and height[kid] >= _SEGMENT:
+                exits[node].add(kid)
+                entries.add(kid)
+            else:
+                exits[node] |= exits[kid]
+    for key, refs in list(_segments_with.items()):
+        if not any(ref() for ref in refs):
+            del _segments_with[key]
+    for node in entries:
+        if exits[node]:
+            segment = objects[node].metadata.setdefault(_METADATA_KEY, _NextSegment())
+            for kid in exits[node]:
+                if not any(each is objects[kid] for each in segment):
+                    segment.append(objects[kid])
+                    _segments_with.setdefault(id(objects[kid]), []).append(weakref.ref(segment))
+
+
+def mark_graph_freed(tensor: Any, state: dict[str, bool]) -> None:
+    """Give a detached tensor a `grad_fn` that holds nothing, and tells the user when a backward reaches it.
+
+    A plain `detach()` would let `(loss + other).backward()` run on with a part of its gradients missing.
+    The backward raises if `state` has "raises" by then, and otherwise prints.
+    """
+    torch = sys.modules["torch"]
+    # The values do not change, so a graph that has saved this tensor must not think that they did.
+    with with_autograd(), torch.autograd._unsafe_preserve_version_counter(tensor):
+        anchor = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+        _freed_graph_function().apply(tensor, anchor, state)
+
+
+@functools.cache
+def _freed_graph_function() -> Any:
+    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
+    return type("GraphFreed", (sys.modules["torch"].autograd.Function,), methods)
+
+
+def _forward(ctx: Any, tensor: Any, anchor: Any, state: dict[str, bool]) -> Any:
+    ctx.state = state
+    ctx.mark_dirty(tensor)
+    return tensor
+
+
+def _backward(ctx: Any, gradient: Any) -> tuple[None, None, None]:
+    if ctx.state.get("raises"):
+        raise RuntimeError(f"{_FREED_MESSAGE}, and undo cannot restore that. Run its forward pass again.")
+    # Many notebooks turn warnings off, so this is printed.
+    print(f"{_FREED_MESSAGE}. It only led to a model that is gone.", file=sys.stderr)
+    return None, None, None

@@ -1,0 +1,94 @@
+"""Recipes for undo that keep views as views, and gradients and hooks attached."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbmem.heap import safe_access
+from nbmem.libraries import CHUNK, DataFile, Recipe, recipe
+from nbmem.libraries.numpy import flat_bytes, start_of
+from nbmem.libraries.torch import autograd, tensors
+from nbmem.libraries.torch.tensors import field
+
+
+def tensor_recipe(tensor: Any) -> Recipe:
+    is_leaf = tensors.is_leaf(tensor)
+    hooks = {name: field(tensor, name) for name in tensors.HOOK_TABLES} if is_leaf else {}
+    gradient = tensors.grad(tensor) if is_leaf else None
+    state = (dict(safe_access.instance_vars(tensor)), gradient, hooks, is_leaf)
+    requires_grad = is_leaf and field(tensor, "requires_grad")
+    storage = dict(tensors.TensorReader().hidden_edges(tensor)).get("")
+    has_memory = storage is not None and tensors.StorageReader().extent(storage) is not None
+    if not (has_memory and tensors.is_strided(tensor)) or field(tensor, "is_quantized"):
+        # torch knows how to rebuild sparse, nested, quantized and wrapper tensors.
+        make, arguments = tensor.__reduce_ex__(4)[:2]
+        return recipe(make, arguments, _fill_tensor, state)
+    layout = [field(tensor, name)() for name in ("storage_offset", "size", "stride", "is_conj", "is_neg")]
+    arguments = (type(tensor), storage, field(tensor, "dtype"), requires_grad, *layout)
+    return recipe(_new_tensor, arguments, _fill_tensor, state)
+
+
+def _new_tensor(cls: type, storage: Any, dtype: Any, requires_grad: bool, *layout: Any) -> Any:
+    offset, size, stride, is_conj, is_neg = layout
+    torch = sys.modules["torch"]
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
+    tensor = torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor
+
+
+def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any], bool]) -> None:
+    variables, gradient, hooks, is_leaf = state
+    if not is_leaf:
+        autograd.mark_graph_freed(field(tensor, "detach_")(), {"raises": True})
+    safe_access.instance_vars(tensor).update(variables)
+    for name, value in {"grad": gradient, **hooks}.items():
+        if value is not None:
+            getattr(sys.modules["torch"]._C.TensorBase, name).__set__(tensor, value)
+
+
+def storage_recipe(storage: Any, file: DataFile, lender: Any) -> Recipe:
+    """A storage from `from_numpy` or `frombuffer` goes on sharing the memory of its `lender`."""
+    if lender is None or tensors.is_storage(lender):
+        return _read_storage, (file, write_storage(file, storage), storage.nbytes(), str(storage.device))
+    return _storage_in, (lender, storage.data_ptr() - start_of(lender), storage.nbytes())
+
+
+def _storage_in(owner: Any, offset: int, nbytes: int) -> Any:
+    torch, part = sys.modules["torch"], flat_bytes(owner)[offset : offset + nbytes]
+    if type(part) is memoryview:
+        return torch.frombuffer(part, dtype=torch.uint8).untyped_storage()
+    return torch.from_numpy(part).untyped_storage()
+
+
+def _as_bytes(storage: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def write_storage(file: DataFile, storage: Any) -> int:
+    """Returns the position to give to `read_into`. A GPU's storage passes through RAM a chunk at a time."""
+    flat, position = _as_bytes(storage), int(file.file.tell())
+    for start in range(0, len(flat), CHUNK):
+        part = flat[start : start + CHUNK].cpu()
+        file.write(part.data_ptr(), len(part))
+    return position
+
+
+def _read_storage(file: DataFile, position: int, nbytes: int, device: str) -> Any:
+    torch = sys.modules["torch"]
+    storage = torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+    read_into(file, position, storage)
+    return storage
+
+
+def read_into(file: DataFile, position: int, storage: Any) -> None:
+    torch, flat = sys.modules["torch"], _as_bytes(storage)
+    for start in range(0, len(flat), CHUNK):
+        part = flat[start : start + CHUNK]
+        staged = part if part.is_cpu else torch.empty(len(part), dtype=torch.uint8, device="cpu")
+        file.read(position + start, staged.data_ptr(), len(part))
+        if staged is not part:
+            part.copy_(staged)

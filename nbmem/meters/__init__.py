@@ -1,1 +1,0 @@
-"""Numbers about the process and its devices. Nothing here looks at a user object."""

@@ -1,0 +1,127 @@
+"""What `%memreport` and `%memwhy` answer, from a snapshot."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+
+from nbmem.analysis import Snapshot, holders, how_it_was_dropped, untracked_ram
+from nbmem.cleaning.plan import make_plan
+from nbmem.devices import HolderAt
+from nbmem.errors import NbmemError
+from nbmem.heap.paths import GARBAGE
+from nbmem.records import ByName, Explanation, Finding, Holder, HoldingPath, Report, numbered
+from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
+
+_MOST_PATHS = 200
+
+
+def report(snapshot: Snapshot) -> Report:
+    devices = {name: ledger.breakdown() for name, ledger in snapshot.ledgers.items()}
+    findings = [finding for diagnosis in diagnose(snapshot) for finding in findings_of(snapshot, diagnosis)]
+    for name, ledger in snapshot.ledgers.items():
+        findings += ledger.cache_findings(devices[name], snapshot.threshold, _holder_at(snapshot, name))
+    rows = holders.list_holders(snapshot)
+    ram_notes = notes(snapshot, devices["cpu"].unattributed or 0, rows=rows)
+    workers = snapshot.ram.workers.read()
+    made = Report(ByName(devices), tuple(rows), numbered(findings), workers, ram_notes, snapshot.is_partial)
+    return made._in(snapshot.history.shown)
+
+
+def report_and_forecast(snapshot: Snapshot) -> tuple[Report, int]:
+    """A report, and how many bytes of buffers its safe findings would free together."""
+    made = report(snapshot)
+    safe = [finding for finding in made.findings if finding.safe and finding.verdict != "cache"]
+    if not safe:
+        return made, 0
+    plan = make_plan(snapshot, safe)
+    return made, snapshot.heap.size(plan.buffers) - plan.allocates.total()
+
+
+def notes(
+    snapshot: Snapshot,
+    unattributed: int,
+    cells: list[int | None] | None = None,
+    rows: list[Holder] | None = None,
+) -> tuple[str, ...]:
+    if snapshot.is_partial:
+        why = "This is partial: there are too many objects to walk, and leaks were not looked for."
+        return (f"{why} {holders.advice_if_partial(snapshot, rows)}",)
+    return untracked_ram.notes(snapshot, unattributed, cells)
+
+
+def _holder_at(snapshot: Snapshot, device: str) -> HolderAt:
+    @functools.cache
+    def by_address() -> list[tuple[int, int]]:
+        here = (pair for pair in snapshot.heap.buffers.items() if pair[1].device == device)
+        return sorted((address, node) for node, buffer in here for address in buffer.addresses)
+
+    def holder_at(address: int, nbytes: int) -> str | None:
+        at = bisect.bisect(by_address(), (address, -1))
+        inside = [node for start, node in by_address()[at : at + 1] if start < address + nbytes]
+        return snapshot.paths.to(inside[0]) if inside else None
+
+    return holder_at
+
+
+def why_subject(snapshot: Snapshot, title: str) -> Explanation:
+    """Explain the object that the snapshot was taken for."""
+    node = snapshot.subject
+    assert node is not None
+    return explain(snapshot, title or f"this {snapshot.heap.title(node)}", node, snapshot.own_buffers(node))
+
+
+def why_holder(snapshot: Snapshot, name: str) -> Explanation:
+    """Explain a row of a report: who else holds it, and what it holds."""
+    heap = snapshot.heap
+    if name == GARBAGE.name:
+        return explain(snapshot, name, None, heap.garbage())
+    owner = next((owner for owner in heap.owners if owner.name == name), None)
+    if owner is None:
+        raise NbmemError(f"`{name}` no longer holds any memory.")
+    nodes = [root.node for root in heap.roots_of[owner] if root.node in heap.masks]
+    return explain(snapshot, name, nodes[0], set[int]().union(*map(snapshot.own_buffers, set(nodes))))
+
+
+def why_deleted(snapshot: Snapshot, name: str) -> Explanation:
+    dropped = next(each for each in reversed(snapshot.history.dropped_names) if each.name == name)
+    note = how_it_was_dropped(dropped).strip()
+    return explain(snapshot, name, snapshot.survivor_of(dropped), snapshot.remains_of(dropped), note)
+
+
+def why_finding(snapshot: Snapshot, finding: Finding) -> Explanation:
+    title = f"finding {finding.number}"
+    if diagnosis := diagnosis_for(snapshot, finding):
+        return explain(snapshot, title, None, diagnosis.buffers, diagnosis.summary)
+    note = finding.summary if finding.verdict == "cache" else "It no longer applies."
+    return explain(snapshot, title, None, set(), note)
+
+
+def explain(
+    snapshot: Snapshot, title: str, node: int | None, buffers: set[int], note: str = ""
+) -> Explanation:
+    """A path from each owner to `node`, or else to the largest of `buffers` that it reaches."""
+    heap, paths = snapshot.heap, snapshot.paths
+    largest_first = sorted(buffers, key=lambda each: -heap.buffers[each].nbytes)
+    targets = largest_first if node is None else [node, *largest_first]
+    first_with_mask = {heap.masks[target]: target for target in reversed(targets)}
+    targets = sorted(first_with_mask.values(), key=targets.index)
+    owners, found = heap.owners_of(targets), []
+    for owner in owners[:_MOST_PATHS]:
+        target = next(each for each in targets if heap.masks[each] & heap.bits[owner])
+        frees = ByName(heap.sizes(heap.certain_buffers(heap.buffers_by_mask.get(heap.bits[owner], ()))))
+        shares_only = node is not None and target != node
+        found += [HoldingPath(path, owner.name, frees, shares_only) for path in paths.every(target, owner)]
+    if node is None and 0 in first_with_mask:
+        garbage = ByName(heap.sizes(heap.garbage()))
+        found.append(HoldingPath(paths.to(first_with_mask[0]), GARBAGE.name, garbage))
+    if node is not None and buffers and heap.masks[node] and not note:
+        inner = paths.to(largest_first[0], heap.owners_of([node])[0])
+        note = "" if inner in (path.path for path in found) else f"Its largest buffer is `{inner}`."
+    if len(owners) > _MOST_PATHS:
+        note = f"{note} {len(owners) - _MOST_PATHS:,} more holders are not listed.".strip()
+    if snapshot.is_partial:
+        note = f"{note} The walk was partial, so there may be more.".strip()
+    together = heap.sizes(buffers & (heap.freed(heap.cut_of(owners)) | heap.garbage()))
+    found.sort(key=lambda path: path.shares_only)
+    return Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note)

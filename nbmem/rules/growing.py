@@ -1,0 +1,131 @@
+"""Growing: a container grows with each run and has no bound, or it has a bound that will not fit."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+from nbmem import thresholds, wording
+from nbmem.actions import remedies
+from nbmem.analysis import Snapshot, estimate
+from nbmem.heap import Cut, Kind, Owner, safe_access
+from nbmem.libraries import pandas as tables
+from nbmem.libraries import stdlib
+from nbmem.libraries.torch import models
+from nbmem.rules import Diagnosis, Priority, rule
+from nbmem.wording import size
+
+
+@rule(Priority.GROWING, "growing")
+def find_growing(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """A container or a tensor that grows each time that a cell is run.
+
+    In [1]: outputs = []
+    In [2-4]: outputs.append(torch.ones(2**20))
+    """
+    for name, usage in snapshot.history.names.items():
+        owner = Owner(Kind.NAME, name)
+        is_dataset = usage.uses_since_growth >= thresholds.DATASET_USES
+        if len(usage.grew_in) < thresholds.GROWING_CELLS or is_dataset or owner not in snapshot.heap.bits:
+            continue
+        root = snapshot.node_of(owner)
+        runs = f"has grown in {len(usage.grew_in)} runs (cells {wording.listing(map(str, usage.grew_in), 5)})"
+        if root in snapshot.heap.readers or tables.is_table(snapshot.objects[root]):
+            if usage.joins >= thresholds.GROWING_CELLS:  # A new column or a wider dtype is not piling up.
+                remedy = remedies.remove_names(snapshot, [owner])
+                summary = f"`{name}` {runs}, and has no bound."
+                lead = "Keep only what you need of each run. To start over, run"
+                yield Diagnosis.with_remedy("growing", "suspect", name, summary, remedy, lead)
+            continue
+        for node in _growing_containers(snapshot, root):
+            path = snapshot.paths.to(node)
+            yield Diagnosis(
+                kind="growing",
+                verdict="suspect",
+                subject=path,
+                summary=f"`{path}` {runs}, and has no bound.{_key_value_cache_note(snapshot, node)}",
+                advice="Keep only the part of each item that you need, or use a `deque(maxlen=...)`. "
+                f"To start over, run `{path}.clear()`.",
+                action=remedies.empty_containers(snapshot, [node]),
+            )
+
+
+def _key_value_cache_note(snapshot: Snapshot, container: int) -> str:
+    """The outputs of a language model are mostly its key/value cache, which few users mean to keep."""
+    heap = snapshot.heap
+    inside = heap.below([container])
+    caches = snapshot.where(lambda obj: safe_access.is_instance(obj, "transformers.cache_utils", "Cache"))
+    if 2 * heap.size(heap.below(caches & inside)) <= heap.size(inside):
+        return ""
+    return " Most of it is key/value caches (`past_key_values`), which `use_cache=False` leaves out."
+
+
+def _growing_containers(snapshot: Snapshot, root: int) -> Iterator[int]:
+    """The outermost containers whose items were made in three or more cells."""
+    heap, objects = snapshot.heap, snapshot.objects
+    skipped = snapshot.optimizers | snapshot.module_tables(models.MEMBER_TABLES[1:])
+    waiting, seen = [root], {root}
+    for node in waiting:
+        obj = objects[node]
+        if node in heap.readers or node in skipped or stdlib.may_be_bounded(obj):
+            continue
+        items = [kid for kid in dict.fromkeys(heap.kids[node]) if kid in heap.masks]
+        if _can_grow(snapshot, node) and heap.count(items) >= thresholds.GROWING_CELLS:
+            contents = (heap.below([item], avoid=snapshot.graph_nodes) for item in items)
+            made = map(snapshot.cells_that_made, contents)
+            cells = {max(each) for each in made if each}
+            is_named_by_hand = (
+                safe_access.is_a(obj, dict)
+                and len(items) == len(cells)
+                and all(type(key) is str for key in dict.keys(obj))
+            )
+            cells |= snapshot.cells_that_added_to([node])
+            if len(cells) >= thresholds.GROWING_CELLS and not is_named_by_hand:
+                yield node
+                continue
+        waiting += [item for item in items if item not in seen]
+        seen.update(items)
+
+
+def _can_grow(snapshot: Snapshot, node: int) -> bool:
+    holds_layers = snapshot.kid_in(node, snapshot.modules) is not None
+    is_container = snapshot.is_a(node, (list, deque, set, dict))
+    return is_container and not holds_layers and snapshot.paths.dict_owner(node) is None
+
+
+@rule(Priority.WILL_NOT_FIT, "will-not-fit")
+def find_what_will_not_fit(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """A container with a bound, which would need more than is left when it is full.
+
+    In [1]: from collections import deque; replay = deque(maxlen=10**7)
+    In [2]: replay.extend(torch.ones(2**20) for _ in range(3))
+    """
+    heap, seen = snapshot.heap, set[int]()
+    for root in [root for root in heap.roots if root.owner.kind in (Kind.NAME, Kind.LOCAL)]:
+        value = heap.objects[root.node]
+        for path, container, capacity in estimate.parts(root.path, value, heap.boundaries, seen):
+            count = estimate.length(container) or 0
+            if capacity is None or not 2 <= count < capacity:
+                continue
+            per_item = estimate.SizeEstimator(snapshot.scope).measure_one_more_item(container)
+            for device, nbytes in per_item.items():
+                room = snapshot.room(device)
+                if room is None or nbytes * (capacity - count) <= max(room, snapshot.threshold):
+                    continue
+                node = heap.index.get(id(container))
+                edges = frozenset((node, kid) for kid in heap.kids[node]) if node is not None else frozenset()
+                fitting = count + int(thresholds.SUGGESTED_FILL * max(0, room) / nbytes)
+                yield Diagnosis(
+                    kind="will-not-fit",
+                    verdict="suspect",
+                    subject=path,
+                    summary=f"`{path}` has {count:,} of its {capacity:,} items, "
+                    f"at about {size(int(nbytes))} each. "
+                    f"Full, it will hold {size(int(nbytes * capacity))}, and "
+                    f"{wording.device_name(device)} has {size(max(0, room))} left.",
+                    advice=f"Lower its bound to {fitting:,} or fewer. "
+                    "If the bound was meant in rows, check that each item is not a whole batch.",
+                    buffers=snapshot.would_free(Cut(edges=edges)),
+                    when_full=(device, int(nbytes * capacity)),
+                )
+                break

@@ -1,0 +1,147 @@
+"""Hidden: what IPython and the garbage collector keep after the user has moved on."""
+
+from __future__ import annotations
+
+import types
+from collections import defaultdict
+from collections.abc import Iterator
+
+from nbmem import thresholds, wording
+from nbmem.actions import Action, changes, remedies
+from nbmem.analysis import Snapshot
+from nbmem.heap import LEFTOVER, Kind, names, safe_access
+from nbmem.rules import Diagnosis, Priority, rule
+from nbmem.wording import holding
+
+
+@rule(Priority.UNNAMED, "garbage")
+def find_garbage(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """A reference cycle that waits for the collector.
+
+    In [1]: ring = [torch.ones(2**20)]; ring.append(ring); gc.collect(1)
+    In [2]: del ring
+    """
+    buffers = snapshot.heap.garbage()
+    yield Diagnosis(
+        kind="garbage",
+        verdict="leak",
+        subject="garbage",
+        summary="Unreachable objects refer to each other in a cycle, so they stay until the next full "
+        f"garbage collection, which can be a long way off.{snapshot.dropped_note(buffers)}",
+        advice="Run `import gc; gc.collect()` after you drop them.",
+        buffers=buffers,
+        safe=True,
+    )
+
+
+@rule(Priority.UNNAMED, "output-history", "traceback", "undo")
+def find_ipython_leftovers(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """What only old outputs, the last traceback or the undo stack hold. `DropLeftovers` frees it.
+
+    In [1]: weights = torch.ones(2**20); weights
+    In [2]: del weights
+    """
+    heap, leftovers = snapshot.heap, snapshot.heap.mask_of(*LEFTOVER)
+    held: dict[Kind, set[int]] = defaultdict(set)
+    for mask, nodes in heap.buffers_by_mask.items():
+        if mask and not mask & ~leftovers:
+            held[heap.owners_of(nodes)[0].kind] |= heap.certain_buffers(nodes)
+    for kind, buffers in held.items():
+        buffers = _without_small_outputs(snapshot, buffers) if kind is Kind.OUTPUT else buffers
+        dropped_note = snapshot.dropped_note(buffers)
+        if kind is Kind.OUTPUT:
+            name, subject = "output-history", "history"
+            holders = holding(names(heap.owners_of(buffers)), "still hold")
+            summary = f"IPython keeps every result that a cell displays. Only {holders} this.{dropped_note}"
+            advice = "End such cells with `;`, or use `print()`. `%memclean` drops these outputs."
+        elif kind is Kind.TRACEBACK:
+            name = subject = "traceback"
+            functions = _functions(snapshot, buffers)
+            summary = f"The last error's traceback keeps the variables of {functions} alive.{dropped_note}"
+            advice = "When you are done with `%debug`, run `%memclean`."
+        else:
+            name = subject = "undo"
+            summary = "Only something that `%memundo` can bring back still needs this."
+            advice = "`%memclean` moves it to disk."
+        yield Diagnosis(name, "leak", subject, summary, advice, buffers=buffers, safe=True)
+    snapshot.claimed.update(*held.values())
+
+
+def _without_small_outputs(snapshot: Snapshot, buffers: set[int]) -> set[int]:
+    """Small outputs stay in `Out`, as long as all of them together are under the threshold."""
+    heap, spared, total = snapshot.heap, set[int](), 0
+    groups = (buffers.intersection(nodes) for nodes in heap.buffers_by_mask.values())
+    for nodes in sorted(groups, key=heap.size):
+        nbytes = heap.size(nodes)
+        total += nbytes
+        if total >= snapshot.threshold or nbytes >= thresholds.SMALL_OUTPUT_SHARE * snapshot.threshold:
+            break
+        spared |= nodes
+    return buffers - spared
+
+
+def _functions(snapshot: Snapshot, buffers: set[int]) -> str:
+    """The functions whose variables hold `buffers`, the user's own if there are any."""
+    frames = snapshot.where(lambda obj: type(obj) is types.FrameType)
+    inside_frames = snapshot.heap.above(buffers, avoid=frames)
+    holders = [snapshot.objects[node] for node in snapshot.parents_of(inside_frames) if node in frames]
+    own = [frame for frame in holders if frame.f_globals is snapshot.scope.namespace]
+    functions = sorted({f"{frame.f_code.co_name}()" for frame in own or holders})
+    return wording.code(functions) or "the failed code"
+
+
+@rule(Priority.THROWAWAY, "script")
+def find_script_globals(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """`%run` keeps its own copy of a script's variables.
+
+    In [1]: with open("load.py", "w") as file: file.write("import torch; data = torch.ones(2**20)")
+    In [2]: %run load.py
+    In [3]: del data
+    """
+    heap = snapshot.heap
+    for owner in heap.owners:
+        if owner.kind is not Kind.SCRIPT:
+            continue
+        buffers = snapshot.would_free(heap.cut_of([owner]))
+        above, roots = heap.above(buffers), heap.roots_of[owner]
+        needed = _globals_in_use(snapshot, roots[0].slot.container) if roots[0].slot else set()
+        stale = [root for root in roots if root.node in above and root.slot and root.slot.key not in needed]
+        variables = [str(root.slot.key) for root in stale if root.slot]
+        label = f"Remove {wording.listing(variables, 3)} from the script's copy"
+        yield Diagnosis(
+            kind="script",
+            verdict="leak",
+            subject=owner.name,
+            summary="`%run` keeps its own copy of a script's variables, "
+            f"and that still has {wording.code(variables)}.{snapshot.dropped_note(buffers)}",
+            advice="Run `get_ipython().clear_main_mod_cache()`, or use `%run -i`.",
+            action=Action(label, list(map(changes.drop_root, stale))),
+        )
+
+
+def _globals_in_use(snapshot: Snapshot, variables: dict[str, object]) -> set[str]:
+    """The script's globals that are read by a function of the script that the user can still reach."""
+    heap, needed = snapshot.heap, set[str]()
+    starts = set(snapshot.user_nodes)
+    while True:
+        found = (snapshot.objects[node] for node in heap.below(starts))
+        functions = [obj for obj in found if type(obj) is types.FunctionType and obj.__globals__ is variables]
+        more = {name for each in functions for name in safe_access.code_names(each.__code__).read} - needed
+        if not more:
+            return needed
+        needed |= more
+        starts |= snapshot.nodes(variables.get(name) for name in more)
+
+
+@rule(Priority.THROWAWAY, "underscore")
+def find_throwaway_names(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """The user means to discard a value, but `_` is a name like any other.
+
+    In [1]: largest, _ = torch.ones(2, 2**20).max(dim=0)
+    """
+    owners = [each for each in snapshot.heap.owners if each.kind is Kind.NAME and not each.name.strip("_")]
+    if owners:
+        holders = holding(names(owners))
+        summary = f"{holders} a value that you meant to throw away: it is a variable like any other."
+        remedy = remedies.remove_names(snapshot, owners)
+        yield Diagnosis.with_remedy("underscore", "leak", "_", summary, remedy)

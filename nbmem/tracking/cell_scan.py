@@ -1,0 +1,260 @@
+"""The short walk after a cell, from only the names that it touched, and what that tells about each name."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Mapping
+from itertools import compress
+from operator import attrgetter, not_
+
+from nbmem.analysis.scan import Scope
+from nbmem.devices import host
+from nbmem.heap import Extent, safe_access
+from nbmem.heap.walk import Walk, reach
+from nbmem.history import Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
+from nbmem.libraries import ipython
+from nbmem.libraries.torch import models
+from nbmem.records import NO_NAME
+from nbmem.tracking.mentions import Mentions
+
+_CONTAINERS = frozenset(map(id, (list, deque, set, dict, defaultdict, OrderedDict)))
+_LONG = 8  # The length of a shorter container is not recorded.
+_OUTER_NODES = 200  # Containers are looked for among this many nodes nearest to a name.
+_MOST_NAMES = 12  # Each cell's record has the sizes of this many names.
+_JOINING = frozenset({"cat", "concat", "concatenate", "vstack", "hstack", "append"})
+_MOST_GROWTH_CELLS = 50
+NameOnDevice = tuple[str, str]
+
+
+class CellScan:
+    """It refers to live objects, so it must not outlast the call that made it."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        names: Collection[str],
+        mentions: Mentions,
+        changed: set[str],
+        large: set[str],
+        budget: float,
+    ) -> None:
+        """The `large` names are walked last, so that they cannot use up the budget of the others."""
+        self.namespace, self.mentions, self._names = scope.namespace, mentions, names
+        # With these costs, a budget buys about the same time whatever is walked.
+        self.walk = walk = Walk(scope.policy(ignores_empty=True, node_cost=3, reader_cost=8), budget)
+        self.used = self._walk_used(set(mentions.first_read), but=large)
+        self._large = self.used & large
+        outcome = (slot.read() for slot in ipython.last_outcome(scope.shell).values())
+        for value in [*map(self.namespace.get, sorted(self._touched(changed) - self._large)), *outcome]:
+            walk.add(value)
+        walk.drain()
+        self.found_first = set(walk.extents)
+        self.used |= self._walk_used(self._large, but=set())
+        nodes = {name: walk.add(self.namespace.get(name)) for name in sorted(self._touched(changed))}
+        walk.drain()
+        self._below = {name: reach([node], walk.kids) for name, node in nodes.items() if node is not None}
+        self.extents = dict(walk.extents)
+        self.extents_of = {name: found.intersection(walk.extents) for name, found in self._below.items()}
+        self.unfinished = {name for name, found in self._below.items() if not found.isdisjoint(walk.skipped)}
+        self.only_used: set[str] = set()
+
+    def _touched(self, changed: set[str]) -> set[str]:
+        return set(filter(self._names.__contains__, {*self.used, *changed, *self.mentions.first_write}))
+
+    def _walk_used(self, waiting: set[str], but: set[str]) -> set[str]:
+        """Returns these names, and those that the notebook's functions behind them read."""
+        walk, used = self.walk, set[str]()
+        while waiting := set(filter(self._names.__contains__, waiting)) - used:
+            used, first = used | waiting, len(walk.objects)
+            for name in sorted(waiting - but):
+                walk.add(self.namespace.get(name))
+            walk.drain()
+            for obj in walk.objects[first:]:
+                if type(obj) is types.FunctionType and obj.__globals__ is self.namespace:
+                    code = safe_access.code_names(obj.__code__)
+                    waiting |= code.read
+                    self.mentions.note_function(code.written, code.words)
+        return used
+
+    def take_as_unchanged(self) -> None:
+        """The cell's new memory is all elsewhere, so it only read the names that were too large to finish."""
+        self.only_used = self._large & self.unfinished
+        self.unfinished -= self.only_used
+        for name in self.only_used:
+            del self.extents_of[name]
+        nodes = self.found_first.union(*self.extents_of.values())
+        self.extents = {node: self.extents[node] for node in sorted(nodes)}
+
+    def keys_of(self, name: str) -> set[int]:
+        """The ids of the objects whose memory the name reaches."""
+        return set(map(id, map(self.walk.objects.__getitem__, self.extents_of.get(name, ()))))
+
+    def lengths_in(self, name: str) -> dict[int, int]:
+        """By id, for the long containers nearest to the name."""
+        nearest = map(self.walk.objects.__getitem__, sorted(self._below[name])[:_OUTER_NODES])
+        return {id(obj): len(obj) for obj in nearest if id(type(obj)) in _CONTAINERS and len(obj) >= _LONG}
+
+    def has_model_in(self, name: str) -> bool:
+        by_class = {id(type(obj)): obj for obj in map(self.walk.objects.__getitem__, self._below[name])}
+        return any(map(models.is_module, by_class.values()))
+
+    def gains(self, new: set[int]) -> Counter[NameOnDevice]:
+        """The bytes of the `new` nodes."""
+        return _bytes_by_name(self.extents_of, {node: self.walk.extents[node] for node in new})
+
+
+def _bytes_by_name(keys_of: dict[str, set[int]], memory: Mapping[int, Extent]) -> Counter[NameOnDevice]:
+    """What several names share counts for the one that reaches the fewest buffers."""
+    sizes, counted = Counter[NameOnDevice](), set[int]()
+    for name, keys in sorted(keys_of.items(), key=lambda pair: len(pair[1])):
+        for each in map(memory.__getitem__, keys & memory.keys()):
+            if each.address not in counted:  # A tensor can borrow an array's memory.
+                counted.add(each.address)
+                sizes[name, each.device] += each.nbytes
+    return sizes
+
+
+class BytesByName:
+    """The size of each name. Buffers are known by the id of the object that has the memory."""
+
+    def __init__(self, births: Births) -> None:
+        self._births = births
+        self._stamps: dict[int, Stamp] = {}  # as they were when last walked
+        self._memory: dict[int, Extent] = {}
+        self.keys_of: dict[str, set[int]] = {}
+        self.sizes: dict[NameOnDevice, int] = {}  # It is replaced, never edited.
+        self.in_ram = 0
+
+    def drop_freed(self) -> list[Stamp]:
+        """Forget the buffers that have gone, and return them."""
+        freed = {key for key, stamp in self._stamps.items() if self._births.stamps.get(key) is not stamp}
+        for keys in self.keys_of.values():
+            keys -= freed
+        for key in freed:
+            del self._memory[key]
+        return list(map(self._stamps.pop, freed))
+
+    def update(self, scan: CellScan, gone: Collection[str]) -> None:
+        self.drop_freed()
+        borrowed = {node: extent for node, extent in scan.extents.items() if not extent.own}
+        resolved = host.resolve(borrowed, malloc_is_readable=False)
+        for node, extent in scan.extents.items():
+            key = id(scan.walk.objects[node])
+            self._stamps[key], self._memory[key] = self._births.stamps[key], resolved.get(node, extent)
+        for name in {*gone, *scan.extents_of}:
+            before, keys = self.keys_of.pop(name, set()), scan.keys_of(name)
+            if name in scan.unfinished and name not in gone:
+                keys |= before  # It is too large to walk, so it is assumed to keep what it had.
+            if keys:
+                self.keys_of[name] = keys
+
+    def recount(self) -> None:
+        self.drop_freed()
+        # All buffers together are never fewer than one name's, so NO_NAME gets only what no name has.
+        sizes = _bytes_by_name({**self.keys_of, NO_NAME: set(self._memory)}, self._memory)
+        self.in_ram = sum(nbytes for (_, device), nbytes in sizes.items() if device == "cpu")
+        self.sizes = dict(sizes.most_common(_MOST_NAMES))
+
+
+def record_names(
+    history: History, bytes_by_name: BytesByName, scan: CellScan, gone: Collection[str], cell: int | None
+) -> dict[str, NamedValue]:
+    """`gone` are the names that have lost their old value. Returns what the affected names had before."""
+    old = {name: history.names[name].value for name in history.names.keys() & {*gone, *scan.extents_of}}
+    for name in old.keys() - scan.extents_of.keys():
+        del history.names[name]
+    for name in scan.extents_of:
+        keys = list(bytes_by_name.keys_of.get(name, ()))
+        _record_use(history, scan, name, _value(history, scan, name, keys), cell)
+    for record in map(history.names.__getitem__, scan.only_used & history.names.keys()):
+        record.uses_since_growth += record.used_in != cell
+        record.used, record.used_in = history.tick, cell
+        record.loaded_from |= "load_state_dict" in scan.mentions.words
+    for name, value in sorted(old.items()):
+        if value.serials and not _is_still(value, scan.namespace.get(name)):
+            is_deleted = scan.namespace.get(name) is None
+            new_holders = _new_holders(history, scan, old, name, is_deleted)
+            history.dropped_names.append(DroppedName(name, value, is_deleted, cell, new_holders))
+    return old
+
+
+def _record_use(history: History, scan: CellScan, name: str, value: NamedValue, cell: int | None) -> None:
+    record, words = history.names.get(name), scan.mentions.words
+    is_same = record is not None and _is_still(record.value, scan.namespace.get(name))
+    is_new = scan.mentions.is_fresh(name) or not (is_same or name in scan.used)
+    lengths = _lengths(scan, name, {} if record is None or is_new else record.lengths, cell)
+    if record is None or is_new:
+        grew_in = [cell] if (value.nbytes or name in scan.unfinished) and cell else []
+        record = history.names[name] = NameHistory(value, history.tick, history.tick, cell, grew_in)
+    elif cell and _has_grown(record, value, lengths, cell):
+        record.grew_in = [*(each for each in record.grew_in[-_MOST_GROWTH_CELLS:] if each != cell), cell]
+        record.joins += not is_same and not _JOINING.isdisjoint(words)
+        record.uses_since_growth = 0
+    elif record.value.serials - value.serials and name not in scan.unfinished:
+        record.grew_in = []  # It drops buffers too, so its size is bounded.
+    elif record.used_in != cell:
+        record.uses_since_growth += 1
+    record.lengths = lengths
+    if name in scan.mentions.first_write:
+        record.is_loop_variable = name in scan.mentions.loop_variables
+    if not is_same:
+        record.bound, record.bound_in = history.tick, cell
+    record.from_parameters |= is_new and not words.isdisjoint(("parameters", "named_parameters"))
+    record.value, record.used, record.used_in = value, history.tick, cell
+    record.loaded_from |= name in scan.used and "load_state_dict" in words
+
+
+def _has_grown(record: NameHistory, value: NamedValue, lengths: Lengths, cell: int) -> bool:
+    if any(cell in cells for _, cells in lengths.values()):
+        return True
+    return value.nbytes > record.value.nbytes and not value.serials <= record.value.serials
+
+
+def _lengths(scan: CellScan, name: str, before: Lengths, cell: int | None) -> Lengths:
+    """Where the walk could not see all the items, a container that got longer is the sign of growth."""
+    found = {}
+    for key, length in scan.lengths_in(name).items():
+        old_length, cells = before.get(key, (0, ()))
+        if length > old_length and name in scan.unfinished and cell and cell not in cells:
+            cells = (*cells[-_MOST_GROWTH_CELLS:], cell)
+        found[key] = length, () if length < old_length else cells
+    return found
+
+
+def _value(history: History, scan: CellScan, name: str, keys: list[int]) -> NamedValue:
+    walk, obj, watch = scan.walk, scan.namespace.get(name), None
+    if walk.index.get(id(obj)) not in walk.readers:  # Weak references break `swap_tensors` and `resize`.
+        with contextlib.suppress(TypeError):
+            watch = weakref.ref(obj, id)  # With a callback, Python does not share it with the user's code.
+    stamps = list(map(history.births.stamps.__getitem__, keys))
+    return NamedValue(
+        identity=id(obj),
+        type_name=safe_access.type_name(obj),
+        watch=watch,
+        serials=frozenset(map(attrgetter("birth.serial"), stamps)),
+        nbytes=sum(map(attrgetter("nbytes"), stamps)),
+        unwatched=frozenset(compress(keys, map(not_, map(attrgetter("watch"), stamps)))),
+        role="model" if models.is_module(obj) else "optimizer" if models.is_optimizer(obj) else "",
+        has_model=models.is_module(obj) or (bool(stamps) and scan.has_model_in(name)),
+    )
+
+
+def _is_still(value: NamedValue, obj: object) -> bool:
+    return value.identity == id(obj) and (value.watch is None or value.watch() is obj)
+
+
+def _new_holders(
+    history: History, scan: CellScan, old: dict[str, NamedValue], name: str, is_deleted: bool
+) -> frozenset[str]:
+    """The names that took over some of `name`'s buffers in this cell, or were used after it was deleted."""
+    mentions = scan.mentions
+    moment = mentions.deleted.get(name, mentions.first_write.get(name, -1)) if is_deleted else -1
+    new_holders = {other for other in scan.used if mentions.last_read.get(other, 0) > moment}
+    for other in scan.extents_of:
+        shared = old[name].serials & history.names[other].value.serials
+        if shared and (other not in old or not shared <= old[other].serials):
+            new_holders.add(other)
+    return frozenset(new_holders)
