@@ -119,7 +119,8 @@ class Run:
     def tracking(self) -> Iterator[None]:
         """`start` and `finish` for code that is not a cell of its own. The report comes even if it raises."""
         with self._contained():
-            self.start().start(self._session.faults)
+            sampler = self.start()
+            sampler.start(self._session.faults)
         try:
             yield
         except BaseException as error:
