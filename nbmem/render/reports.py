@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nbmem import wording
-from nbmem.blocks import Block, DeviceBar, FindingBox, Line, MiniBar, Part, Table, mini_bars
-from nbmem.records import Crash, Device, Explanation, Finding, Holder, Layer, OutOfMemory, Report, Worker
+from nbmem.blocks import Block, FindingBox, Line, MiniBar, Table, mini_bars
+from nbmem.records import Crash, Explanation, Finding, Holder, Layer, OutOfMemory, Report, Worker
+from nbmem.render.devices import device_bar, device_blocks, total
 from nbmem.wording import device_name, size
 
 _MOST_ROWS = 15
@@ -20,7 +21,7 @@ _MOST_CRASH_ROWS = 6
 def report_blocks(report: Report) -> list[Block]:
     blocks: list[Block] = [Line(_headline(report), "heading")]
     for name in gpus_first(report.devices):
-        blocks += _device(report.devices[name], report.findings)
+        blocks += device_blocks(report.devices[name], report.findings)
     blocks += caches_last(report.findings)
     rows = first_few(sorted(report.holders, key=lambda row: -(row.retained + row.reachable / 8)))
     blocks += _holder_table(rows, report._from_file)
@@ -61,47 +62,6 @@ def verdict_sentence(findings: Sequence[Finding]) -> str:
     return f"{problems}; {size(cached)} is only cache." if cached else f"{problems}."
 
 
-def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
-    leaked, suspect = (total(findings, verdict, device.name) for verdict in ("leak", "suspect"))
-    amounts = {
-        "in use": max(0, (device.live or 0) - leaked - suspect),
-        "leaked": leaked,
-        "suspect": suspect,
-        "cached": device.cached,
-        "fragmented": device.fragmented,
-        "workspace": device.workspace,
-        "unattributed": device.unattributed,
-        "context": device.context,
-        "workers": device.workers,
-        "other processes": device.other_processes,
-    }
-    labels = {"workspace": "cuBLAS workspace", "context": f"{device.name.partition(':')[0].upper()} context"}
-    parts = [Part(labels.get(kind, kind), nbytes, kind) for kind, nbytes in amounts.items() if nbytes]
-    whole = sum(part.nbytes for part in parts)
-    if device.used is not None:
-        amount = f"{size(device.used)} used"
-    else:
-        amount = f"{size(whole)} {'reserved by PyTorch' if device.cached is not None else 'in tensors'}"
-    title = f"{device_name(device.name)}  {amount}" + (f" of {size(device.limit)}" if device.limit else "")
-    return DeviceBar(title, parts, max(whole, device.limit or 0))
-
-
-def _device(device: Device, findings: Sequence[Finding]) -> list[Block]:
-    bar = device_bar(device, findings)
-    notes = []
-    if device.name == "cpu" and 2 * (device.unattributed or 0) > sum(part.nbytes for part in bar.parts):
-        notes.append("Unattributed is Python itself, libraries, and data other than tensors and arrays.")
-    if mapped := device.mapped:
-        notes.append(f"Another {size(mapped)} is mapped from files, which the system can drop at any time.")
-    return [bar, *(Line(text, "quiet") for text in [*notes, *unknowns(device)])]
-
-
-def unknowns(device: Device) -> Iterator[str]:
-    for reason in dict.fromkeys(device.unknown.values()):
-        fields = [name.replace("_", " ") for name, why in device.unknown.items() if why == reason]
-        yield f"Unknown: {wording.listing(fields)}, because {reason}."
-
-
 def explanation_blocks(why: Explanation) -> list[Block]:
     is_phrase = " " in why.subject and why.subject.split()[0] in ("this", "finding")
     subject = why.subject if is_phrase else f"`{why.subject}`"
@@ -139,10 +99,6 @@ def by_device(sizes: Mapping[str, int]) -> str:
         if sizes[name] * 1000 > sum(sizes.values())
     ]
     return wording.listing(parts) or "nothing"
-
-
-def total(findings: Sequence[Finding], verdict: str, device: str | None = None) -> int:
-    return sum(f.bytes for f in findings if f.verdict == verdict and device in (None, f.device))
 
 
 def first_few(rows: Sequence[Holder]) -> list[Holder]:

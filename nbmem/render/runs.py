@@ -8,7 +8,8 @@ from itertools import groupby
 from nbmem import wording
 from nbmem.blocks import Block, DeviceBar, Fold, Line, MiniBar, Part, Table, mini_bars
 from nbmem.records import Cell, Cleanup, Fit, Repeats, SourceLine, Tracked, Undo
-from nbmem.render.reports import and_more, by_device, caches_last, first_few, gpus_first, layer_table, total
+from nbmem.render.devices import total
+from nbmem.render.reports import and_more, by_device, caches_last, first_few, gpus_first, layer_table
 from nbmem.wording import device_name, size
 
 _MOST_CELLS = 40
