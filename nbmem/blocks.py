@@ -97,6 +97,7 @@ class FindingBox:
     paths: Sequence[str]
     advice: str
     commands: Sequence[str]
+    code: str = ""  # It comes after the advice.
 
 
 @dataclass
@@ -149,6 +150,7 @@ def _text_finding(block: FindingBox) -> Iterator[str]:
     yield from _wrapped(block.summary)
     yield from (f"      {path[1:].replace('`', '', 1)}" for path in block.paths)
     yield from _wrapped(block.advice)
+    yield from (f"        {line}" for line in block.code.splitlines())
     yield from (f"    {command.replace('`', '', 2)}" for command in block.commands)
 
 
@@ -242,7 +244,9 @@ def _html_finding(block: FindingBox) -> str:
         _styled("div", "", badge, "&ensp;", _styled("b", "", inline(block.title))),
         _styled("div", "", inline(block.summary)),
         *(_styled("div", "opacity:0.75;margin-left:16px", inline(path)) for path in block.paths),
-        *(_styled("div", "", inline(text)) for text in (block.advice, *block.commands) if text),
+        _styled("div", "", inline(block.advice)),
+        _styled("pre", f"{_CODE};margin:2px 0 2px 16px", escape(block.code)) if block.code else "",
+        *(_styled("div", "", inline(text)) for text in block.commands),
     )
 
 

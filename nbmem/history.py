@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 from nbmem.heap import Extent
 from nbmem.records import Cell, Curve, ShownFindings
+from nbmem.thresholds import IDLE_CELLS
 
 # By the id of a long container: its length, and the cells that added more than tracking could walk.
 Lengths = dict[int, tuple[int, tuple[int, ...]]]
 Span = tuple[int | None, int | None]  # the first and the last of some cells
 MOST_CELLS = 10_000
 _MOST_CURVES = 12
+_MOST_OPTIMIZERS = 100
 _serials = itertools.count()  # A finding can outlast a reload, so a new history must not reuse a serial.
 
 
@@ -45,11 +47,14 @@ class NameHistory:
     used_in: int | None  # `used`, as an execution count
     grew_in: list[int] = field(default_factory=list)  # the execution counts of the cells in which it grew
     bound_in: int | None = None  # `bound`, as an execution count
-    joins: int = 0  # how many of the cells in `grew_in` rebuilt it with `cat` or the like
+    # By the path of a part near its surface: that part's length, and in how many of `grew_in` it got longer.
+    parts: dict[str, tuple[int, int]] = field(default_factory=dict)
     uses_since_growth: int = 0
     is_loop_variable: bool = False
-    loaded_from: bool = False  # a cell has used it together with `load_state_dict`
-    from_parameters: bool = False  # the cell that bound it asked some model for its parameters
+    copy_of: tuple[str, int | None] | None = (
+        None  # a model's name, and the cell after which the two were equal
+    )
+    bound_beside_a_drop: bool = False  # The cell that bound it may have made a model and dropped it again.
     lengths: Lengths = field(default_factory=dict)
 
 
@@ -135,8 +140,47 @@ class History:
     imported: set[str] = field(default_factory=set)  # names that an `import` has bound
     tick: int = 0  # finished cells, not counting those that only asked nbmem something
     cell: int | None = None  # the execution count of the running cell
+    latest_work: deque[int] = field(default_factory=lambda: deque(maxlen=IDLE_CELLS))  # the last ticks' cells
+    touched: frozenset[str] = frozenset()  # the names that the latest cell's code mentions
+    overwritten: frozenset[str] = frozenset()  # those of them that it assigns without reading them first
+    stepped_in: dict[int, int] = field(default_factory=dict)  # the last cell, by the id of an optimizer
     shown: ShownFindings = field(default_factory=ShownFindings)
     library_notes: dict[str, Any] = field(default_factory=dict)  # see `Library.unnamed_objects`
+
+    def end_work(self) -> None:
+        """A cell that did more than ask nbmem something has ended."""
+        self.tick += 1
+        self.latest_work.append(self.cell or 0)
+
+    def note_step(self, optimizer: object) -> None:
+        """It runs inside the user's training loop, on any thread."""
+        if len(self.stepped_in) > _MOST_OPTIMIZERS:
+            self.stepped_in = {}
+        if cell := self.cell:
+            self.stepped_in[id(optimizer)] = cell
+
+    def dropped_in_vain(self, least: int) -> list[DroppedName]:
+        """The names that the running cell has dropped, though most of their buffers are still here."""
+        recent = [
+            each for each in self.dropped_names if each.cell == self.cell and each.value.nbytes >= least
+        ]
+        stamps = list(self.births.stamps.values()) if recent else []
+        found = {}
+        for dropped in recent:
+            left, now = dropped.value.serials, self.names.get(dropped.name)
+            if now and not dropped.deleted:
+                new = (each for each in stamps if each.birth.serial in now.value.serials)
+                # A name that only moves on to other old data, as in a loop, was not meant to free anything.
+                if now.is_loop_variable or all(each.birth.last != self.cell for each in new):
+                    continue
+                left -= now.value.serials
+            if 2 * sum(each.nbytes for each in stamps if each.birth.serial in left) > dropped.value.nbytes:
+                found[dropped.value.serials] = dropped
+        return sorted(found.values(), key=lambda each: -each.value.nbytes)
+
+    def is_long_ago(self, cell: int | None) -> bool:
+        """Whether `IDLE_CELLS` cells have done some work since then."""
+        return len(self.latest_work) == IDLE_CELLS and self.latest_work[0] > (cell or 0)
 
     def idle(self, name: str) -> int:
         """For how many finished cells the name has not been used."""

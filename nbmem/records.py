@@ -105,6 +105,16 @@ class ShownFindings:
             raise NbmemError(f"No finding {number} has been shown. Run %memreport to list the findings.")
         return self.by_number[number]
 
+    def add(self, finding: Finding) -> int:
+        """The number to show for one more finding. The numbers on the screen keep their meaning."""
+        for number, old in self.by_number.items():
+            is_same = (old._identity, old.device) == (finding._identity, finding.device)
+            if is_same and old._shown and finding._shown and old._shown.covers(finding._shown):
+                return number
+        number = max(self.by_number, default=0) + 1
+        self.by_number[number] = replace(finding, number=number)
+        return number
+
 
 @dataclass(frozen=True)
 class Worker(Record):
@@ -236,6 +246,10 @@ class Finding(Result):
     action: Action | None = None
     projected: int | None = None
     number: int = 0
+    fix: str | None = field(default=None, kw_only=True)  # Python that frees it when run as a cell
+    _has_code_below: bool = field(
+        default=False, metadata=DISPLAY_ONLY, kw_only=True
+    )  # `advice` leads to `fix`
     _buffers: int = field(default=0, metadata=DISPLAY_ONLY)
     _subject: str = field(default="", metadata=DISPLAY_ONLY)
     _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer
@@ -297,7 +311,7 @@ class Report(Result):
 
 @dataclass(frozen=True)
 class HoldingPath(Record):
-    """One way to an object's memory. `frees` is what dropping `holder` alone would free, by device."""
+    """One way to an object's memory. `frees` is how much of it dropping `holder` alone would free."""
 
     path: str
     holder: str
@@ -314,6 +328,12 @@ class Explanation(Result):
     paths: tuple[HoldingPath, ...]
     together: ByName[int]
     note: str = ""
+    advice: str = ""  # the next step
+
+
+@dataclass(frozen=True, repr=False)
+class Notice(Result):
+    text: str
 
 
 class Cells(Result, tuple[Cell, ...]):
@@ -405,7 +425,7 @@ class OutOfMemory(Result):
 
     device: Device
     requested: int | None
-    cause: str  # "stale", "fragmentation", "other-process" or "too-large"
+    cause: str  # See oom/causes.py.
     summary: str
     advice: str
     findings: tuple[Finding, ...]

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import bisect
 import functools
+from collections import defaultdict
+from dataclasses import replace
+from itertools import islice
 
 from nbmem.analysis import Snapshot, holders, how_it_was_dropped, untracked_ram
+from nbmem.cleaning import release
 from nbmem.cleaning.plan import make_plan
 from nbmem.devices import HolderAt
 from nbmem.errors import NbmemError
+from nbmem.heap import Kind, names
 from nbmem.heap.paths import GARBAGE
-from nbmem.records import ByName, Explanation, Finding, Holder, HoldingPath, Report, numbered
+from nbmem.history import DroppedName
+from nbmem.records import ByName, Explanation, Finding, Holder, HoldingPath, Notice, Report, numbered
 from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
+from nbmem.wording import holding, size
 
 _MOST_PATHS = 200
 
@@ -86,13 +93,44 @@ def why_holder(snapshot: Snapshot, name: str) -> Explanation:
 def why_deleted(snapshot: Snapshot, name: str) -> Explanation:
     dropped = next(each for each in reversed(snapshot.history.dropped_names) if each.name == name)
     note = how_it_was_dropped(dropped).strip()
-    return explain(snapshot, name, snapshot.survivor_of(dropped), snapshot.remains_of(dropped), note)
+    why = explain(snapshot, name, snapshot.survivor_of(dropped), snapshot.remains_of(dropped), note)
+    if actions := release.actions_for_deleted(snapshot, dropped):
+        return replace(
+            why, advice=f"To free it: `%memclean {name}`  {'. '.join(each.label for each in actions)}"
+        )
+    return why
+
+
+def not_freed(snapshot: Snapshot, dropped: DroppedName) -> Notice | None:
+    """One line for a `del` or a rebinding that has left most of the memory where it was."""
+    heap, buffers = snapshot.heap, snapshot.remains_of(dropped)
+    owners = [each for each in heap.owners_of(buffers) if each.kind is not Kind.UNDO]
+    if 2 * heap.size(buffers) <= dropped.value.nbytes or (heap.owners_of(buffers) and not owners):
+        return None
+    holders = holding(names(owners), "still hold") if owners else "a reference cycle still holds"
+    what = f"`{dropped.name}`" if dropped.deleted else f"The old `{dropped.name}`"
+    step = _next_step(snapshot, snapshot.survivor_of(dropped), buffers)
+    return Notice(f"{what} ({size(heap.size(buffers))}) was not freed: {holders} it. {step}")
+
+
+def _next_step(snapshot: Snapshot, node: int | None, buffers: set[int]) -> str:
+    """The command for the findings about these buffers, if those have most of them."""
+    heap, about = snapshot.heap, release.diagnoses_about(snapshot, buffers)
+    if 2 * sum(heap.size(each.buffers & buffers) for each in about) <= heap.size(buffers):
+        return release.by_removing_holders(snapshot, node, buffers)
+    findings = [finding for each in about for finding in islice(findings_of(snapshot, each), 1)]
+    if numbers := [str(snapshot.history.shown.add(each)) for each in findings if each.action]:
+        return f"To free it: `%memclean {' '.join(numbers)}`"
+    return findings[0].advice
 
 
 def why_finding(snapshot: Snapshot, finding: Finding) -> Explanation:
     title = f"finding {finding.number}"
     if diagnosis := diagnosis_for(snapshot, finding):
-        return explain(snapshot, title, None, diagnosis.buffers, diagnosis.summary)
+        why = explain(snapshot, title, None, diagnosis.buffers, diagnosis.summary)
+        return replace(
+            why, advice=f"To free it: `%memclean {finding.number}`" if finding.action else finding.advice
+        )
     note = finding.summary if finding.verdict == "cache" else "It no longer applies."
     return explain(snapshot, title, None, set(), note)
 
@@ -106,10 +144,13 @@ def explain(
     targets = largest_first if node is None else [node, *largest_first]
     first_with_mask = {heap.masks[target]: target for target in reversed(targets)}
     targets = sorted(first_with_mask.values(), key=targets.index)
-    owners, found = heap.owners_of(targets), []
+    owners, found, by_mask = heap.owners_of(targets), [], defaultdict(list)
+    for each in heap.certain_buffers(buffers) - heap.garbage():
+        by_mask[heap.masks[each]].append(each)
     for owner in owners[:_MOST_PATHS]:
         target = next(each for each in targets if heap.masks[each] & heap.bits[owner])
-        frees = ByName(heap.sizes(heap.certain_buffers(heap.buffers_by_mask.get(heap.bits[owner], ()))))
+        alone = (nodes for mask, nodes in by_mask.items() if heap.is_only_holder(owner, mask))
+        frees = ByName(heap.sizes(each for nodes in alone for each in nodes))
         shares_only = node is not None and target != node
         found += [HoldingPath(path, owner.name, frees, shares_only) for path in paths.every(target, owner)]
     if node is None and 0 in first_with_mask:
@@ -124,4 +165,5 @@ def explain(
         note = f"{note} The walk was partial, so there may be more.".strip()
     together = heap.sizes(buffers & (heap.freed(heap.cut_of(owners)) | heap.garbage()))
     found.sort(key=lambda path: path.shares_only)
-    return Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note)
+    advice = _next_step(snapshot, node, buffers) if heap.size(buffers) else ""
+    return Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note, advice)

@@ -9,9 +9,8 @@ from __future__ import annotations
 from nbmem.wording import GIB, KIB, MIB
 
 # Rules: counts of cells. Cells that only ask nbmem something do not count.
-IDLE_CELLS = 5  # A model or optimizer in use often sits out a few cells of plotting.
+IDLE_CELLS = 5  # A model, an optimizer or a loss in use often sits out a few cells of plotting.
 IDLE_FUNCTION_CELLS = 3  # A function may be defined a cell or two before its first call.
-BACKWARD_WAIT_CELLS = 4  # People step through a forward pass and its loss over a few cells, but not more.
 FILLING_CELLS = 2  # A hook, default argument or class attribute that grows twice is accumulating.
 GROWING_CELLS = 3  # Two cells that add to a container are often just "train" and "validation".
 DATASET_USES = 2  # A container that two cells have used without adding to it is a finished dataset.
@@ -19,7 +18,9 @@ DATASET_USES = 2  # A container that two cells have used without adding to it is
 # Rules: counts and shares.
 TRIAL_MODELS = 3  # Two models of one class may be a teacher and a student.
 RECORDS_PER_HOOK = 4  # A hook that only keeps its latest result has a few buffers at most.
-LIBRARY_FACTOR = 16  # Libraries have tables of their own, so theirs must be this many times the threshold.
+PASSES = 3  # Two forward passes are often a real and a fake batch, or the halves of a pair.
+MANY_PASSES = 8  # Fewer may well be added up for one backward, as views of a sample or tasks are.
+LIBRARY_TABLES = 16 * MIB  # Libraries have tables of their own up to this size, such as colour maps.
 SLICE_SHARE = 1 / 2  # Copying a larger part of a buffer would save less than it takes.
 SMALL_OUTPUT_SHARE = 1 / 8  # Outputs under this share of the threshold are worth more than their memory.
 LOOSE_WEIGHTS_SHARE = 1 / 3  # A model's weights are about half of its size once it has gradients.
@@ -47,7 +48,9 @@ MANY_BUFFERS = 150  # A name with this many is scanned last, so that it leaves b
 # Out-of-memory errors.
 SIGNIFICANT_SHARE = 0.05  # Freeing less of what is in use may cover one request, but the next will fail.
 UNKNOWN_REQUEST_FACTOR = 3  # When the size of the request is unknown, it takes this many times that share.
+CAUSE_SHARE = 1 / 3  # What is smaller than this, compared with the rest, is not the main cause.
 EARLIER_TRIALS = 2  # A single other model of its class may be a teacher or a moving average.
+MANY_RESULTS = 8  # Fewer tensors in one variable may be the working memory of one step.
 LARGEST_CONTEXT = GIB  # A GPU's driver takes up to this much for the process itself.
 OTHERS_SHARE_OF_RAM = 1 / 3  # The system and the browser always take a part of RAM.
 OTHERS_SHARE_OF_A_GPU = 1 / 10  # A desktop takes less than this of a GPU.

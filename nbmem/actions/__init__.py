@@ -2,7 +2,8 @@
 
 Each change says which references it removes (its `Cut`) before it is made. The size of a finding and the
 prediction of a cleanup both follow from that cut. A change that drops a value must have the `Restore` records
-that undo it, or say what it `loses`. From those, `losses` works out whether an action is lossless.
+that undo it, or say what it `loses`. From those, `losses` works out whether an action is lossless. A change
+can also write itself as `code`, which becomes the `fix` of a finding.
 
 A rule gives its own action, built from `changes` and `remedies`. The actions in `registry` are offered for
 the findings of every rule.
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbmem.actions.code import Lines, join, together
 from nbmem.analysis import Snapshot
 from nbmem.heap import LEFTOVER, Cut, Kind, safe_access
 from nbmem.heap.safe_access import ATOMS, is_a, is_exactly
@@ -61,12 +63,14 @@ class Change:
     restores: list[Restore] = field(default_factory=list)
     allocates: dict[str, int] = field(default_factory=dict)  # for copies, by device
     loses: str = ""  # what it drops that undo cannot put back
+    code: Callable[[], Lines] = lambda: None  # See `code`. Few changes are shown, so it is written on demand.
 
 
 @dataclass(eq=False)
 class Action:
     label: str
     changes: list[Change]
+    code: str | None = None  # The same as Python. Unless a rule gives it, `code_of` writes it.
     lossless: bool = field(default=True, init=False)  # `diagnose` works it out with `losses`.
 
     @classmethod
@@ -77,6 +81,14 @@ class Action:
 
 def cut_of(changes: Iterable[Change]) -> Cut:
     return Cut.join(*(change.cut for change in changes))
+
+
+def code_of(snapshot: Snapshot, changes: list[Change]) -> str | None:
+    """Python that makes the same cut as the changes, or None if one of them cannot be written."""
+    lines = together(change.code() for change in changes)
+    if not lines:
+        return None
+    return join(lines, snapshot.scope.namespace, snapshot.heap.needs_collection(cut_of(changes)))
 
 
 def places_of(changes: Iterable[Change]) -> set[str]:

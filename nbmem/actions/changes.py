@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
@@ -18,9 +19,11 @@ from nbmem.actions import (
     IntoSlot,
     IntoUnderscore,
     Restore,
+    code,
 )
+from nbmem.actions.code import Lines
 from nbmem.analysis import Snapshot
-from nbmem.heap import BufferBatch, Cut, Kind, Root, safe_access
+from nbmem.heap import LEFTOVER, BufferBatch, Cut, Kind, Root, safe_access
 from nbmem.heap.slots import MISSING, Slot
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import pandas as tables
@@ -30,6 +33,20 @@ from nbmem.libraries.torch import autograd, tensors
 
 def drop_root(root: Root) -> Change:
     """Remove a name, an output, or a reference to the last traceback."""
+    change = _drop_root(root)
+    change.code = partial(_code_that_drops, root)
+    return change
+
+
+def _code_that_drops(root: Root) -> Lines:
+    if root.owner.kind is Kind.UNDO:
+        return []  # It moves to disk after the cell that drops its other holders.
+    if root.owner.kind in LEFTOVER:
+        return code.through_nbmem(root.owner.name)
+    return [f"del {code.variable(root.path) if root.owner.kind is Kind.NAME else root.path}"]
+
+
+def _drop_root(root: Root) -> Change:
     slot, kind, cut = root.slot, root.owner.kind, Cut(roots=frozenset([root]))
     assert slot is not None
     if kind is Kind.TRACEBACK:
@@ -71,7 +88,8 @@ def blank_edge(snapshot: Snapshot, parent: int, child: int, label: str, quiet: b
     if slots is None:
         return None
     restores: list[Restore] = [IntoSlot(label, snapshot.objects[child], slot, False, quiet) for slot in slots]
-    return Change(Cut.of_edges([(parent, child)]), partial(_blank, *slots), restores)
+    lines = partial(code.assign, snapshot, parent, child, lambda _: "None")
+    return Change(Cut.of_edges([(parent, child)]), partial(_blank, *slots), restores, code=lines)
 
 
 def replace(
@@ -103,7 +121,11 @@ def blank_in_tuple(snapshot: Snapshot, node: int, children: Collection[int], lab
     old, dropped = snapshot.objects[node], {id(snapshot.objects[child]) for child in children}
     items = [None if id(item) in dropped else item for item in tuple.__iter__(old)]
     kept = set(snapshot.heap.kids[node]).difference(children)
-    return replace(snapshot, node, lambda: tuple.__new__(type(old), items), kept, label)
+    if change := replace(snapshot, node, lambda: tuple.__new__(type(old), items), kept, label):
+        change.code = lambda: code.together(
+            code.assign(snapshot, node, n, lambda _: "None") for n in children
+        )
+    return change
 
 
 def remove_items(snapshot: Snapshot, node: int, only: Collection[int] | None = None) -> Change:
@@ -129,8 +151,18 @@ def remove_items(snapshot: Snapshot, node: int, only: Collection[int] | None = N
             elif (slot := Slot(container, key)).read() is item:
                 slot.delete()
 
+    def lines() -> Lines:
+        if only is None:
+            return code.on(snapshot, node, "{0}.clear()")
+        route = snapshot.paths.route(node)
+        places = [
+            code.expression(snapshot, route._replace(nodes=[*route.nodes, n])) for n in sorted(children)
+        ]
+        # Deleting from a list would move its other items.
+        return [f"del {place}" for place in places] if is_dict and all(places) else None
+
     restore = IntoContainer(snapshot.paths.to(node), gone, container, [key for key, _ in pairs if is_dict])
-    return Change(Cut.of_edges((node, child) for child in children), apply, [restore])
+    return Change(Cut.of_edges((node, child) for child in children), apply, [restore], code=lines)
 
 
 def drop_gradient(snapshot: Snapshot, parameter: int, label: str | None) -> Change:
@@ -140,7 +172,8 @@ def drop_gradient(snapshot: Snapshot, parameter: int, label: str | None) -> Chan
     cut = Cut.of_edges((parameter, node) for node in snapshot.nodes([gradient]))
     restores: list[Restore] = [IntoGradient(label, gradient, tensor)] if label else []
     drop = partial(setattr, tensor, "grad", None)
-    return Change(cut, drop, restores, loses="" if label else "the gradients")
+    lines = partial(code.on, snapshot, parameter, "{0}.grad = None")
+    return Change(cut, drop, restores, loses="" if label else "the gradients", code=lines)
 
 
 def make_independent(
@@ -159,9 +192,11 @@ def make_independent(
     links = snapshot.nodes([base, tensors.grad_fn(tensor)])
     storages = {kid for kid in heap.kids[node] if kid in snapshot.storages}
     loses = "" if tensors.grad_fn(tensor) is None else GRAPHS
+    calls = (".detach()" if loses else "") + (f".to('{device}')" if device else ".clone()" * copy_values)
+    lines = partial(code.replace, snapshot, node, lambda old: old + (calls or ".detach()"))
     if base is None and not copy_values:
         cut = Cut.of_edges((node, link) for link in links)
-        return Change(cut, lambda: then(tensors.field(tensor, "detach_")()), loses=loses)
+        return Change(cut, lambda: then(tensors.field(tensor, "detach_")()), loses=loses, code=lines)
 
     def make() -> Any:
         detached = tensors.field(tensor, "detach")()
@@ -176,7 +211,8 @@ def make_independent(
         change = replace(snapshot, node, make, () if copy_values else storages)
     if change:
         target = tensors.device_name(device or tensors.field(tensor, "device"))
-        change.allocates, change.loses = {target: tensors.shown_bytes(tensor)} if copy_values else {}, loses
+        change.allocates = {target: tensors.shown_bytes(tensor)} if copy_values else {}
+        change.loses, change.code = loses, lines
     return change
 
 
@@ -203,9 +239,16 @@ def copy_array(snapshot: Snapshot, node: int, table: int | None) -> Change | Non
         change = Change(cut, lambda: tables.unshare(snapshot.objects[table]))
     if change:
         change.allocates = {"cpu": arrays.field(view, "nbytes")}
+        change.code = partial(code.replace, snapshot, node if table is None else table, "{}.copy()".format)
     return change
 
 
 def call(function: Callable[[], object], parent: int, children: Collection[int], loses: str) -> Change:
     """Have an object let go of `children` in its own way, which undo cannot reverse."""
     return Change(Cut.of_edges((parent, child) for child in children), function, loses=loses)
+
+
+def call_method(snapshot: Snapshot, node: int, name: str, cut: Cut, loses: str) -> Change:
+    """Like `call`, for a method that takes no argument."""
+    lines = partial(code.on, snapshot, node, f"{{0}}.{name}()")
+    return Change(cut, partial(operator.methodcaller(name), snapshot.objects[node]), loses=loses, code=lines)

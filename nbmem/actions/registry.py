@@ -13,7 +13,8 @@ class CollectGarbage(Action):
 
     @classmethod
     def offer(cls, snapshot: Snapshot, buffers: set[int]) -> Action | None:
-        return cls("Collect garbage", []) if buffers and not snapshot.heap.owners_of(buffers) else None
+        is_garbage = buffers and not snapshot.heap.owners_of(buffers)
+        return cls("Collect garbage", [], "import gc; gc.collect()") if is_garbage else None
 
 
 class DropLeftovers(Action):

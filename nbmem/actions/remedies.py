@@ -1,4 +1,4 @@
-"""The narrowest changes that let go of an object, with the same thing as code that the user could type."""
+"""The narrowest changes that let go of an object."""
 
 from __future__ import annotations
 
@@ -9,17 +9,14 @@ from dataclasses import dataclass, field
 from nbmem import thresholds, wording
 from nbmem.actions import Action, Change, changes, cut_of
 from nbmem.analysis import Snapshot
-from nbmem.heap import Owner, safe_access
+from nbmem.heap import Owner
 from nbmem.heap.safe_access import CONTAINERS
 from nbmem.libraries.torch import autograd, tensors
-
-_MOST_EXAMINED = 8
-_MOST_LINES = 3
 
 
 @dataclass
 class Remedy:
-    """Some changes, and the paths that they edit, from which the advice and the label are written."""
+    """Some changes, and the paths that they edit, from which the label is written."""
 
     changes: list[Change] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)  # names
@@ -27,12 +24,6 @@ class Remedy:
     detached: list[str] = field(default_factory=list)  # paths
     awaiting: list[int] = field(default_factory=list)  # results that keep their graphs for a later backward
     backward_reaches: str = ""  # what such a backward would affect, in words
-
-    def advice(self, lead: str = "Run") -> str:
-        lines = [f"del {', '.join(self.removed)}"] if self.removed else []
-        lines += [f"{path} = None" for path in self.blanked if " -> " not in path]
-        lines += [f"{path} = {path}.detach()" for path in self.detached if " -> " not in path]
-        return f"{lead} {_as_code(lines)}." if lines else "Drop the references along the paths shown."
 
     def action(self) -> Action:
         parts = (("remove", self.removed), ("clear", self.blanked), ("detach", self.detached))
@@ -46,9 +37,8 @@ def remove_names(snapshot: Snapshot, owners: Collection[Owner]) -> Remedy:
 
 
 def empty_containers(snapshot: Snapshot, nodes: list[int]) -> Action:
-    """The action is labelled with the first of them."""
     made = [changes.remove_items(snapshot, node) for node in nodes]
-    return Action(f"Empty {snapshot.paths.to(nodes[0])}", made)
+    return Action(f"Empty {wording.listing(map(snapshot.paths.to, nodes), 3)}", made)
 
 
 def let_go(snapshot: Snapshot, nodes: set[int], in_place: bool = False) -> Remedy:
@@ -123,29 +113,6 @@ def detach(snapshot: Snapshot, node: int) -> Change | None:
     most = thresholds.SLICE_SHARE * snapshot.heap.size(snapshot.buffers_of([node]))
     is_slice = tensors.is_strided(tensor) and tensors.shown_bytes(tensor) <= most
     return changes.make_independent(snapshot, node, copy_values=is_slice)
-
-
-def code_for_each(snapshot: Snapshot, nodes: list[int], method: str) -> str:
-    """Code that calls `method` on each of `nodes` and keeps the result in its place."""
-    lines: dict[str, None] = {}
-    for node in nodes[:_MOST_EXAMINED]:
-        route = snapshot.paths.route(node)
-        path = snapshot.paths.spell(route)
-        parent = route._replace(nodes=route.nodes[:-1])
-        holder = snapshot.objects[parent.nodes[-1]] if parent.nodes else None
-        if type(holder) is list and 1 < len(holder) == len(snapshot.nodes(holder) & set(nodes)):
-            name = snapshot.paths.spell(parent)
-            lines[f"{name} = [each.{method}() for each in {name}]"] = None
-        elif " -> " in path or safe_access.is_a(holder, tuple):
-            lines[f"{path.partition(' -> ')[0]}.{method}()"] = None
-        else:
-            lines[f"{path} = {path}.{method}()"] = None
-    return _as_code(list(lines), is_all=len(nodes) <= _MOST_EXAMINED or len(lines) == 1)
-
-
-def _as_code(lines: list[str], is_all: bool = True) -> str:
-    more = "" if is_all and len(lines) <= _MOST_LINES else ", and so on"
-    return f"`{'; '.join(lines[:_MOST_LINES])}`{more}"
 
 
 class _Graphs:

@@ -251,6 +251,16 @@ class Snapshot:
         starts += (r.node for r in roots if r.owner.kind is Kind.NATIVE and r.node in self.tensors)
         return self.heap.below(starts, avoid=self.optimizers | self.graph_nodes)
 
+    def is_part_of_a_model(self, node: int) -> bool:
+        """Whether a model that the user has kept has it, as with a backbone under a new head."""
+        dropped = set(map(self.survivor_of, self.history.dropped_names)) - self.user_nodes
+        for model in (self.models & self.outside_training) - dropped:
+            for _, module in models.submodules(self.objects[model]):
+                tables = (models.table(module, table) for table in models.MEMBER_TABLES)
+                if any(each is self.objects[node] for pairs in tables for _, each in pairs):
+                    return True
+        return False
+
     @cached_property
     def results(self) -> set[int]:
         """The user's tensors that have an autograd graph."""

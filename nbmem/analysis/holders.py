@@ -92,8 +92,8 @@ def _rows(
     hidden_graphs = set() if autograd.can_read_saved_tensors() else set(heap.owners_of(snapshot.graph_nodes))
     tallies: dict[tuple[Owner, str], _Tally] = defaultdict(_Tally)
     for (mask, device), part in by_mask.items():
-        is_shared = mask.bit_count() > 1
         for owner in listed_under(mask):
+            is_shared = not heap.is_only_holder(owner, mask)
             tally = tallies[owner, device]
             tally.retained += 0 if is_shared else part.retained
             tally.mapped += part.mapped

@@ -1,9 +1,9 @@
 """A cleanup: plan, save for undo, apply, and measure what was freed.
 
 `plan` turns the user's targets into changes, and predicts what they free. It leaves alone what a `running`
-thread is using. `selection` decides which of the dying objects (those that the changes free) go to disk,
-`saving` pickles those, and `store` keeps the files as a stack for undo. Nothing is changed until the save has
-succeeded.
+thread is using, and asks `release` about a name that is gone already. `selection` decides which of the dying
+objects (those that the changes free) go to disk, `saving` pickles those, and `store` keeps the files as a
+stack for undo. Nothing is changed until the save has succeeded.
 
 The objects only die once the snapshot is closed, so `Session.cleanup` calls `start` inside the snapshot and
 `Started.finish` after it.
@@ -19,7 +19,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbmem.analysis import Snapshot
-from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers
+from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers, what_is_left
 from nbmem.cleaning.store import ShowProgress, UndoStore, print_progress
 from nbmem.devices import Usage
 from nbmem.devices import registry as backends
@@ -54,6 +54,8 @@ def start(snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progres
         raise plan.refusal
     while request.announce and not request.dry_run and plan.notes:
         request.announce(plan.notes.pop(0))
+    if not request.targets:
+        plan.notes += what_is_left(plan, snapshot)
     result = _dry_run_result(snapshot, plan)
     if request.dry_run:
         return Started(result, snapshot.heap, plan.allocates)

@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 
 from nbmem.actions import TRACEBACK, Action, Change, IntoSlot, Restore, changes, cut_of, losses, places_of
 from nbmem.analysis import Snapshot, holders
-from nbmem.cleaning import running
+from nbmem.cleaning import release, running
 from nbmem.cleaning.selection import Selection, recover_variables
 from nbmem.errors import CannotSave, NbmemError, suggestion
 from nbmem.heap import REMOVABLE, Cut, Kind, Owner, Root, names, safe_access
 from nbmem.heap.slots import Slot
 from nbmem.records import Finding, Holder
-from nbmem.rules.registry import diagnose, diagnosis_for
+from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
 from nbmem.wording import holding, listing, size
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1  # A variable that holds only a number, say, has no node in the heap's graph.
 _MOST_NAMES = 6  # A step or a suggested command with more names than this is hard to read.
+_MOST_LEFT = 3
 _TOO_MANY = "there are too many objects to save in the time and memory that a walk may take"
 Target = str | Finding | Holder
 
@@ -68,6 +69,7 @@ def make_plan(snapshot: Snapshot, targets: Sequence[Target], stale: bool = False
         if isinstance(target, Finding):
             _add_finding(plan, snapshot, target)
     removed = [target for target in dict.fromkeys(targets) if isinstance(target, str)]
+    removed = [name for name in removed if not _add_if_deleted(plan, snapshot, name)]
     removed += [row.name for row in targets if isinstance(row, Holder) and _is_as_shown(plan, snapshot, row)]
     if removed:
         _add_names(plan, snapshot, removed)
@@ -112,6 +114,39 @@ def _add_finding(plan: Plan, snapshot: Snapshot, finding: Finding) -> None:
         )
     else:
         plan.add(action)
+
+
+def _add_if_deleted(plan: Plan, snapshot: Snapshot, name: str) -> bool:
+    """For a name that the user has deleted, act on what still holds its memory."""
+    dropped = next((each for each in reversed(snapshot.history.dropped_names) if each.name == name), None)
+    if dropped is None or not dropped.deleted or snapshot.scope.namespace.get(name) is not None:
+        return False
+    actions, remains = release.actions_for_deleted(snapshot, dropped), snapshot.remains_of(dropped)
+    for action in actions:
+        plan.add(action)
+    if not remains:
+        plan.notes.append(f"`{name}` is already gone, and so is its memory.")
+    elif not actions:
+        others = holding(names(snapshot.heap.owners_of(remains)), "still hold")
+        how = release.by_removing_holders(snapshot, None, remains)
+        plan.notes.append(f"`{name}` is gone, but {others} {size(snapshot.heap.size(remains))} of it. {how}")
+    return bool(actions) or name not in snapshot.scope.namespace
+
+
+def what_is_left(plan: Plan, snapshot: Snapshot) -> list[str]:
+    """A note on each of the largest findings that `plan` does not free, with the command that does."""
+    left = (each for each in diagnose(snapshot) if 2 * len(each.buffers - plan.buffers) > len(each.buffers))
+    findings = sorted((f for each in left for f in findings_of(snapshot, each)), key=lambda f: -f.bytes)
+    notes = []
+    for finding in findings[:_MOST_LEFT]:
+        start = f"Left alone: a {finding.verdict} of {size(finding.bytes)}."
+        if finding.action:
+            loses = "" if finding.action.lossless else " (cannot be undone)"
+            number = snapshot.history.shown.add(finding)
+            notes.append(f"{start} `%memclean {number}`  {finding.action.label}{loses}")
+        else:
+            notes.append(f"{start} {finding.summary} {finding.advice}")
+    return [*notes, "`%memreport` lists the others."] if len(findings) > _MOST_LEFT else notes
 
 
 def _is_as_shown(plan: Plan, snapshot: Snapshot, row: Holder) -> bool:

@@ -62,6 +62,10 @@ class Ledger:
         """What the system gets back if a cleanup frees buffers, allocates bytes and releases the cache."""
         return None
 
+    def limit_other_libraries(self) -> str:
+        """Advice on the imported libraries that take memory on this device beside PyTorch, if any."""
+        return ""
+
     def pinning_blocks(self) -> dict[int, int] | None:
         """By the address of a small buffer, the free bytes that it keeps from being returned."""
         return None
@@ -96,10 +100,12 @@ class Backend:
         return None
 
 
-def cache_finding(kind: str, device: str, nbytes: int, summary: str, advice: str, label: str) -> Finding:
+def cache_finding(
+    kind: str, device: str, nbytes: int, summary: str, advice: str, label: str, fix: str | None = None
+) -> Finding:
     """A finding about a cache that `Backend.release_cache` gives back, which every cleanup calls."""
     action = records.Action(label, True)
-    return Finding(kind, "cache", device, nbytes, (), None, summary, advice, True, action)
+    return Finding(kind, "cache", device, nbytes, (), None, summary, advice, True, action, fix=fix)
 
 
 def amount_in(text: str, pattern: str) -> int | None:

@@ -87,6 +87,10 @@ class Heap:
     def mask_of(self, *kinds: Kind) -> int:
         return sum(bit for owner, bit in self.bits.items() if owner.kind in kinds)
 
+    def is_only_holder(self, owner: Owner, mask: int) -> bool:
+        """Undo does not count beside another holder: what it needs moves to disk when that one lets go."""
+        return all(each == owner or each.kind is Kind.UNDO for each in self.owners_in(mask))
+
     def owners_in(self, mask: int) -> Iterator[Owner]:
         while mask:
             lowest = mask & -mask
@@ -139,6 +143,14 @@ class Heap:
                 for parent in self.parents[node]
             )
         )
+
+    def needs_collection(self, cut: Cut) -> bool:
+        """Whether a cycle keeps some of what `cut` frees until the garbage collector runs."""
+        dying = self.dead_after(cut) & self.masks.keys()
+        if any(self.masks[parent] == 0 for node in dying for parent in self.parents[node]):
+            return True
+        groups = components(dying, self.kids, self.parents, cut.edges)
+        return any(len(group) > 1 or group[0] in self.kids[group[0]] for group in groups)
 
     def freed(self, cut: Cut) -> set[int]:
         """The buffers that `cut` is sure to free."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -67,6 +68,15 @@ class Paths:
     def to(self, target: int, owner: Owner | None = None) -> str:
         return self.spell(self.route(target, owner))
 
+    def variable(self, target: int) -> str:
+        """The variable on the way to `target`, such as "`model`" or "`trials` in search()"."""
+        route = self.route(target)
+        objects = [self._heap.objects[node] for node in route.nodes]
+        for frame, step in reversed(list(zip(objects, self.spell_steps(route), strict=False))):
+            if type(frame) is types.FrameType and (name := re.fullmatch(r"\.f_locals\['(\w+)'\]", step)):
+                return f"`{name[1]}` in {frame.f_code.co_name}()"
+        return f"`{route.root.owner.name}`"
+
     def every(self, target: int, owner: Owner, most: int = 5) -> list[str]:
         """The best path from `owner`, then one for each other place in it that holds `target`."""
         heap, best = self._heap, self.route(target, owner)
@@ -80,6 +90,10 @@ class Paths:
         return list(dict.fromkeys(found))[:most]
 
     def spell(self, route: Route, last_step: str | None = None) -> str:
+        return route.root.path + "".join(self.spell_steps(route, last_step))
+
+    def spell_steps(self, route: Route, last_step: str | None = None) -> list[str]:
+        """The step from each node to the next. One that starts with a space is not Python."""
         nodes = route.nodes
         steps = [self.steps(parent, child)[0][0] for parent, child in pairwise(nodes)]
         if last_step is not None:
@@ -92,7 +106,7 @@ class Paths:
             holder = holder if type(objects[at]) is dict else objects[at]
             for shorten in self._shorten:
                 shorten(route.root.path, objects, steps, at, holder)
-        return route.root.path + "".join(steps)
+        return steps
 
     def steps(self, parent: int, child: int) -> list[tuple[str, Slot | None]]:
         """Each way in which `parent` holds `child`: its spelling, and its slot if that can be changed."""

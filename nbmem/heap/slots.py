@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import keyword
+import math
 import types
+import unicodedata
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -74,24 +76,35 @@ class Slot:
         self._base().__delitem__(self.container, self.key)
 
 
+def is_name(name: object) -> bool:
+    """Whether it can be typed as it is. Python normalises the names in code."""
+    is_identifier = type(name) is str and name.isidentifier() and not keyword.iskeyword(name)
+    return is_identifier and unicodedata.is_normalized("NFKC", str(name))
+
+
+def literal(value: object) -> str:
+    """Its `repr`, with no backtick, since that marks code in nbmem's displays."""
+    return repr(value).replace("`", r"\x60")
+
+
 def attribute_step(name: object) -> str:
-    if type(name) is str and name.isidentifier() and not keyword.iskeyword(name):
-        return f".{name}"
-    return ".__dict__" + key_step(name)
+    return f".{name}" if is_name(name) else ".__dict__" + key_step(name)
 
 
 def key_step(key: object) -> str:
-    if _is_literal(key) and len(text := repr(key)) <= _LONGEST_KEY:
+    if is_literal(key) and len(text := literal(key)) <= _LONGEST_KEY:
         return f"[{text}]"
     return f" -> value under a {safe_access.type_name(key)} key"
 
 
-def _is_literal(key: Any, depth: int = 0) -> bool:
+def is_literal(key: Any, depth: int = 0) -> bool:
     if type(key) is tuple:
-        return depth < 3 and all(_is_literal(part, depth + 1) for part in key)
+        return depth < 3 and all(is_literal(part, depth + 1) for part in key)
     if type(key) is int:
         return key.bit_length() < 256
-    return safe_access.is_exactly(key, (str, float, bool, bytes, types.NoneType))
+    if type(key) is float:
+        return math.isfinite(key)
+    return safe_access.is_exactly(key, (str, bool, bytes, types.NoneType))
 
 
 def children(obj: Any, wanted: set[int], as_attributes: bool) -> Iterator[tuple[str, int, Slot | None]]:

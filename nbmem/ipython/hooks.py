@@ -9,14 +9,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nbmem import oom, render, thresholds
+from nbmem import oom, render, reports, thresholds
 from nbmem.analysis.scan import Purpose
 from nbmem.devices import registry as backends
 from nbmem.devices.host.limits import nearest_that_kills
 from nbmem.ipython.user_code import Refused, TrackedCode, comment_out_memtrack, first_line
+from nbmem.oom.failure import EarlierError
 from nbmem.records import Cell, Holder, Tracked
 from nbmem.session import Session
 from nbmem.tracking.sampler import CellSampler, Watcher
+
+_MOST_NOTICES = 3
 
 
 class CellHooks:
@@ -51,6 +54,7 @@ class CellHooks:
             shell.input_transformers_cleanup.remove(self.transform)
             shell.ast_transformers.remove(self)
         self._abandon()
+        self._session.tracker.close()
         self.watchers = [each for each in self.watchers if each is not self._session.guard]
         self._notify(lambda watcher: watcher.close())
         self.watchers.clear()
@@ -146,8 +150,10 @@ class CellHooks:
                 tracked.run.finish(measured=record)
             elif self.summarise_every_cell and is_work:
                 self._summarise(record)
+                self._say_what_was_not_freed()
         finally:
-            history.tick += is_work
+            if is_work:
+                history.end_work()
 
     def _summarise(self, record: Cell) -> None:
         """The one line of `%memtrack on`."""
@@ -163,6 +169,14 @@ class CellHooks:
             )
             render.show(Tracked(record, tuple(survivors), ()))
 
+    def _say_what_was_not_freed(self) -> None:
+        session = self._session
+        if dropped := session.history.dropped_in_vain(max(1, session.settings.threshold)):
+            with session.snapshot() as snapshot:
+                notices = [reports.not_freed(snapshot, each) for each in dropped[:_MOST_NOTICES]]
+            for notice in filter(None, notices):
+                render.show(notice)
+
 
 def _running_count(shell: Any) -> int:
     """IPython 9 advances its counter before a cell starts, which shows in its stored inputs."""
@@ -177,7 +191,7 @@ class OomExplainer(Watcher):
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._last: tuple[int, str, int] | None = None  # the last such error's id, device and bytes held
+        self._last: tuple[int, str, int, str] | None = None  # the last one's id, device, bytes held and code
         self._cleanups = 0  # how many there had been when the cell started
 
     def cell_started(self, cell: int | None, source: str) -> None:
@@ -188,13 +202,19 @@ class OomExplainer(Watcher):
     def cell_ended(self, result: Any) -> None:
         if (failed := backends.failed_allocation(result and result.error_in_exec)) is None:
             return
-        _, device, held = self._last or (0, "", 0)
+        _, device, held, code = self._last or (0, "", 0, "")
         was_held = device == failed.device and self._cleanups == self._session.store.cleanups
+        earlier = EarlierError(held, is_same_code=code == result.info.raw_cell)
         limit = nearest_that_kills(self._session.ram.limits())
         with self._session.snapshot(Purpose(batches=True)) as snapshot:
-            explanation = oom.explain(snapshot, failed, limit, held if was_held else 0)
+            explanation = oom.explain(snapshot, failed, limit, earlier if was_held and held else None)
         if explanation:
-            self._last = id(result.error_in_exec), failed.device, explanation._in_traceback
+            self._last = (
+                id(result.error_in_exec),
+                failed.device,
+                explanation._in_traceback,
+                result.info.raw_cell,
+            )
             render.show(explanation)
 
 

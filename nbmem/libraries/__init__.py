@@ -39,6 +39,14 @@ class Library:
         """A few words for the table of holders, such as 'float32 tensor 64x10'."""
         return None
 
+    def length(self, obj: Any) -> int | None:
+        """How many values or rows it has, which tells concatenating from, say, a wider dtype."""
+        return None
+
+    def emptying_method(self, obj: Any) -> str | None:
+        """The name of the method that drops what `obj` has collected. nbmem does not edit its insides."""
+        return None
+
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
         """How to save an object for undo. Write large data to `file`, which may go into the recipe.
 
@@ -86,6 +94,7 @@ class RegistryAdvice(NamedTuple):
     items: Sequence[Any] = ()
     release: Callable[[Any], object] | None = None
     loses: str = ""
+    code: str | None = None  # the same as Python
 
 
 class DataFile:

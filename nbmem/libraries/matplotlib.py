@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbmem import wording
-from nbmem.heap.safe_access import is_instance, loaded
+from nbmem.heap.safe_access import attribute, is_instance, loaded
 from nbmem.libraries import Library, RegistryAdvice
 
 _FIGURE_MANAGER = ("matplotlib.backend_bases", "FigureManagerBase")
@@ -19,11 +19,13 @@ class Matplotlib(Library):
         if not managers:
             return None
         figures = wording.count(len(managers), "figure")
+        numbers = sorted(attribute(each, "num") for each in managers)
         return RegistryAdvice(
             summary=f"pyplot keeps every figure until you close it, and has {figures} open with no name.",
-            advice="Call `plt.close(fig)` after saving each one, or `plt.close('all')` now.",
+            advice="Call `plt.close(fig)` after saving each one.",
             label=f"Close {figures}",
             items=managers,
             release=loaded(self.module, "Gcf").destroy,
             loses="the figures",
+            code=f"import gc, matplotlib.pyplot as plt; [plt.close(n) for n in {numbers}]; gc.collect()",
         )

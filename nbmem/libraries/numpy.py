@@ -36,6 +36,9 @@ class NumPy(Library):
             return None
         return f"{field(obj, 'dtype').name} array {'x'.join(map(str, field(obj, 'shape')))}"
 
+    def length(self, obj: Any) -> int | None:
+        return int(field(obj, "size")) if is_array(obj) else None
+
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
         return _array_recipe(obj, file, lender_of) if is_array(obj) else None
 

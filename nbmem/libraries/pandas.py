@@ -13,6 +13,9 @@ from nbmem.libraries import numpy as arrays
 class Pandas(Library):
     module = "pandas"
 
+    def length(self, obj: Any) -> int | None:
+        return len(safe_access.attribute(obj, "_mgr").axes[-1]) if is_table(obj) else None
+
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
         if not is_table(obj):
             return OWN_PICKLING if is_pandas(obj) else None

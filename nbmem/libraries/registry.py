@@ -14,8 +14,17 @@ from nbmem.libraries.numpy import NumPy
 from nbmem.libraries.pandas import Pandas
 from nbmem.libraries.stdlib import StandardLibrary
 from nbmem.libraries.torch import Torch
+from nbmem.libraries.torchmetrics import TorchMetrics
 
-LIBRARIES: list[Library] = [Torch(), NumPy(), Pandas(), Matplotlib(), IPython(), StandardLibrary()]
+LIBRARIES: list[Library] = [
+    Torch(),
+    TorchMetrics(),
+    NumPy(),
+    Pandas(),
+    Matplotlib(),
+    IPython(),
+    StandardLibrary(),
+]
 Answer = TypeVar("Answer")
 
 

@@ -13,6 +13,7 @@ from nbmem.render import reports, runs
 
 layout.register(records.Report, reports.report_blocks)
 layout.register(records.Explanation, reports.explanation_blocks)
+layout.register(records.Notice, reports.notice_blocks)
 layout.register(records.Finding, reports.finding_blocks)
 layout.register(records.OutOfMemory, reports.out_of_memory_blocks)
 layout.register(records.Crash, reports.crash_blocks)

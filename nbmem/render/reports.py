@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from nbmem import wording
-from nbmem.blocks import Block, FindingBox, Line, MiniBar, Table, mini_bars
-from nbmem.records import Crash, Explanation, Finding, Holder, Layer, OutOfMemory, Report, Worker
+from nbmem.blocks import Block, FindingBox, Fold, Line, MiniBar, Table, mini_bars
+from nbmem.records import Crash, Explanation, Finding, Holder, Layer, Notice, OutOfMemory, Report, Worker
 from nbmem.render.devices import device_bar, device_blocks, total
 from nbmem.wording import device_name, size
 
@@ -16,6 +17,7 @@ _MOST_WORKERS = 32
 _LONGEST_PATH = 140
 _MOST_FINDINGS = 4
 _MOST_CRASH_ROWS = 6
+_MOST_CODE_LINES = 8
 
 
 def report_blocks(report: Report) -> list[Block]:
@@ -80,12 +82,12 @@ def explanation_blocks(why: Explanation) -> list[Block]:
         (shortened(path.path), by_device(path.frees), "shares its memory" if path.shares_only else "")
         for path in why.paths[: 2 * _MOST_ROWS]
     ]
-    blocks.append(Table(("`Path", ">Dropping its holder alone frees", ""), rows))
+    blocks.append(Table(("`Path", ">Of that, dropping its holder alone frees", ""), rows))
     blocks += and_more(len(why.paths) - len(rows), "more path")
     if len(holders) > 1 and why.together:
         part = "all of it" if why.together == why.size else f"only {by_device(why.together)}"
         blocks.append(Line(f"Dropping {'both' if len(holders) == 2 else 'them all'} frees {part}."))
-    return blocks
+    return [*blocks, Line(why.advice)] if why.advice else blocks
 
 
 def gpus_first(devices: Iterable[str]) -> list[str]:
@@ -157,21 +159,32 @@ def finding_blocks(finding: Finding) -> list[Block]:
     title = by_device({finding.device: finding.bytes}) if finding.bytes else "a bug, whatever its size"
     title = f"heading for {by_device({finding.device: finding.projected})}" if finding.projected else title
     title = f"#{finding.number}  {title}" if finding.number else title
-    return [FindingBox(finding.verdict, title, finding.summary, paths, finding.advice, commands)]
+    box = FindingBox(finding.verdict, title, finding.summary, paths, finding.advice, commands)
+    return [replace(box, code=code_below(finding))]
+
+
+def code_below(finding: Finding) -> str:
+    """The lines that a finding's advice leads up to, if it does not have them itself."""
+    lines = (finding.fix or "").splitlines() if finding._has_code_below else []
+    if len(lines) > _MOST_CODE_LINES:
+        rest = wording.count(len(lines) - _MOST_CODE_LINES + 1, "more line")
+        lines[_MOST_CODE_LINES - 1 :] = [f"# {rest}: see the `fix` of this finding in nbmem.report()"]
+    return "\n".join(lines)
 
 
 def out_of_memory_blocks(result: OutOfMemory) -> list[Block]:
     asked = f" A request for {size(result.requested)} failed." if result.requested else ""
     what = "RAM" if result.device.name == "cpu" else f"memory on {result.device.name}"
     blocks: list[Block] = [Line(f"Out of {what}.{asked}")]
-    blocks += [Line(result.summary, "heading"), Line(result.advice)]
-    if result._in_traceback:
-        held = f"This error's traceback holds {size(result._in_traceback)}, so `%debug` works."
-        blocks.append(Line(f"{held} Run `%memclean` before you try again."))
-    blocks += [device_bar(result.device, result.findings), *_holder_table(result.holders)]
-    blocks += [*layer_table(result.modules), *_worker_table(result.workers)]
-    shown = [each for each in result.findings if each.kind != "traceback"][:_MOST_FINDINGS]
-    return blocks + [block for finding in shown for block in finding_blocks(finding)]
+    blocks += [Line(result.summary, "heading"), *map(Line, result.advice.splitlines())]
+    details: list[Block] = [device_bar(result.device, result.findings), *_holder_table(result.holders)]
+    details += [*layer_table(result.modules), *_worker_table(result.workers)]
+    details += (block for finding in result.findings[:_MOST_FINDINGS] for block in finding_blocks(finding))
+    return [*blocks, Fold(Line("Details, as in `%memreport`", "quiet"), details)]
+
+
+def notice_blocks(notice: Notice) -> list[Block]:
+    return [Line(notice.text)]
 
 
 def crash_blocks(crash: Crash) -> list[Block]:

@@ -4,6 +4,10 @@ A `Rule` is a function under `@rule` that yields a `Diagnosis` for each case. `r
 them, and turns each diagnosis into a `Finding`, which has no live objects. Several rules can match one
 buffer. It goes to the rule with the best `Priority`, and the others do not see it.
 
+A `leak` needs proof: nothing can name the memory, the user deleted it, or its holder cannot use it. Anything
+else is a guess about intent, and so a `suspect`, which the safe cleanup never takes. No rule reads a
+variable's spelling or the words in a cell.
+
 Each rule's docstring has a few cells that trigger it, and the tests run those.
 """
 
@@ -16,6 +20,7 @@ from enum import IntEnum, auto
 from nbmem.actions import Action, remedies
 from nbmem.actions.remedies import Remedy
 from nbmem.analysis import Snapshot
+from nbmem.history import DroppedName
 from nbmem.wording import holding
 
 IF_DONE = "If you are done with it, run"  # It leads the advice where only the user can know.
@@ -51,9 +56,11 @@ class Diagnosis:
     verdict: str  # "leak" or "suspect"
     subject: str  # With `kind` and its memory, this is its identity from one report to the next.
     summary: str
-    advice: str
+    advice: str  # How to avoid it. `findings_of` adds the code that frees it, after `lead`.
     action: Action | None = None  # The rule's own way to free it.
     buffers: set[int] = field(default_factory=set)  # If empty, they are those that `action` frees.
+    lead: str = "Run"  # If it is empty, the advice shows no code.
+    fix: str | None = None  # Code to use in place of the action's.
     safe: bool = False  # `%memclean` takes it.
     stale: bool = False  # `%memclean --stale` takes it.
     always_show: bool = False  # It is a bug as well as a leak, so its size does not matter.
@@ -71,8 +78,7 @@ class Diagnosis:
         lead: str = "Run",
         stale: bool = False,
     ) -> Diagnosis:
-        """Its action is the remedy's, and its advice is `lead` followed by the remedy's code."""
-        return cls(kind, verdict, subject, summary, remedy.advice(lead), remedy.action(), stale=stale)
+        return cls(kind, verdict, subject, summary, "", remedy.action(), lead=lead, stale=stale)
 
 
 Finder = Callable[[Snapshot], Iterable[Diagnosis]]
@@ -83,10 +89,16 @@ class Rule:
     find: Finder
     priority: Priority
     kinds: tuple[str, ...]  # Each has a row in docs/findings.md.
+    guesses_intent: bool  # Then what it finds is at most a suspect.
 
 
-def rule(priority: Priority, *kinds: str) -> Callable[[Finder], Rule]:
-    return lambda find: Rule(find, priority, kinds)
+def rule(priority: Priority, *kinds: str, guesses_intent: bool = False) -> Callable[[Finder], Rule]:
+    return lambda find: Rule(find, priority, kinds, guesses_intent)
+
+
+def leak_if_deleted(dropped: DroppedName | None) -> str:
+    """A `del` shows that the user wants the memory gone. Reusing a name does not."""
+    return "leak" if dropped and dropped.deleted else "suspect"
 
 
 def awaiting_backward(snapshot: Snapshot, remedy: Remedy) -> Iterator[Diagnosis]:

@@ -1,4 +1,4 @@
-"""Dragged along: something small keeps something large alive, as a loss does its autograd graph."""
+"""Dragged along: something small keeps something large alive, as a slice does what it was cut from."""
 
 from __future__ import annotations
 
@@ -6,105 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from nbmem import thresholds, wording
-from nbmem.actions import Action, Change, changes, cut_of, remedies
+from nbmem.actions import Action, Change, changes, code, cut_of
 from nbmem.analysis import Snapshot, how_it_was_dropped
-from nbmem.heap import BufferBatch, Cut, safe_access
+from nbmem.heap import BufferBatch, safe_access
 from nbmem.libraries import pandas as tables
 from nbmem.libraries.torch import models, tensors
 from nbmem.rules import Diagnosis, Priority, rule
 from nbmem.wording import holding
 
 
-@rule(Priority.GRAPH, "graph")
-def find_graphs(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Results that keep their autograd graphs, though no backward is coming.
-
-    In [1]: model = nn.Sequential(nn.Linear(8, 1024), nn.ReLU())
-    In [2]: losses = [model(torch.ones(1024, 8)).mean() for _ in range(3)]
-    """
-    heap = snapshot.heap
-    offered = {node: remedies.detach(snapshot, node) for node in sorted(snapshot.results)}
-    detach = {node: change for node, change in offered.items() if change}
-    by_holders: dict[int, list[int]] = defaultdict(list)
-    for node in detach:
-        by_holders[heap.masks[node] & snapshot.user_mask].append(node)
-    cuts = {mask: cut_of(detach[node] for node in nodes) for mask, nodes in by_holders.items()}
-    for masks, buffers in snapshot.group(cuts):
-        if not snapshot.matters(buffers):
-            continue
-        results = sorted(node for mask in masks for node in by_holders[mask])
-        count = _count_graphs(snapshot, {node: detach[node].cut for node in results})
-        verdict, reason = _why_not_awaiting_backward(snapshot, results, buffers, count)
-        if not verdict:
-            continue
-        holders = snapshot.names_of(results)
-        values = sum(tensors.shown_bytes(snapshot.objects[node]) for node in results)
-        behind = f"{count:,} autograd graphs" if count > 1 else "the autograd graph behind them"
-        summary = f"{holding(holders)} {wording.size(values)} of values, but also {behind}. {reason}"
-        action = Action(f"Detach {wording.listing(holders, 3)}", [detach[node] for node in results])
-        yield Diagnosis("graph", verdict, holders[0], summary, _graph_advice(snapshot, results), action)
-
-
-def _count_graphs(snapshot: Snapshot, cuts: dict[int, Cut]) -> int:
-    """How many separate forward passes these results come from. Sharing weights does not join two."""
-    heap, count, seen = snapshot.heap, 0, set[int]()
-    for cut in cuts.values():
-        waiting = [kid for _, kid in cut.edges if kid in snapshot.graph_nodes]
-        is_new, this_graph = bool(waiting), set[int]()
-        while waiting:
-            node = waiting.pop()
-            inputs = [kid for kid in heap.kids[node] if kid in snapshot.graph_nodes]
-            if node not in this_graph and inputs:
-                is_new &= node not in seen
-                this_graph.add(node)
-                waiting += [] if node in seen else inputs
-        seen |= this_graph
-        count += is_new
-    return count
-
-
-def _why_not_awaiting_backward(
-    snapshot: Snapshot, results: list[int], buffers: set[int], count: int
-) -> tuple[str, str]:
-    """A verdict and its reason, or two empty strings for a graph that is part of normal training."""
-    heap = snapshot.heap
-    inside = heap.below(results, avoid=snapshot.modules)
-    leaves = inside & snapshot.where(models.is_parameter)
-    lost = leaves - snapshot.outside_training - snapshot.trained
-    if 2 * len(lost) > len(leaves) or snapshot.matters(snapshot.buffers_of(lost) & buffers):
-        dropped = snapshot.dropped_name_behind(buffers, role="model")
-        return "leak", f"That keeps the weights of a model that is gone.{how_it_was_dropped(dropped)}"
-    in_containers = [node for node in results if node not in snapshot.user_nodes]
-    if count > 1 and len(in_containers) > 1:
-        return "leak", "Each has all that its forward pass saved for backward."
-    sources = [n for n in snapshot.models if snapshot.is_named(n) and snapshot.weights(n) & leaves]
-    is_eval = sources and not any(_is_training(snapshot, model) for model in sources)
-    # Saliency maps and adversarial examples take the gradient of an input, in eval mode.
-    inputs = (snapshot.objects[node] for node in (inside & snapshot.tensors) - leaves)
-    if is_eval and not any(tensors.is_leaf(each) and tensors.field(each, "requires_grad") for each in inputs):
-        return "leak", f"`{snapshot.paths.to(sources[0])}` is in eval mode, so no backward is coming."
-    usages, saved = snapshot.usages(results), buffers - snapshot.buffers_of(leaves)
-    # Count cells for each holder: a forward pass that is spread over several cells has a name for each step.
-    by_holder = (saved.intersection(nodes) for nodes in heap.buffers_by_mask.values())
-    cells = max(map(snapshot.cells_that_made, by_holder), key=len)
-    if len(cells) > 1 and any(len(usage.grew_in) > 1 for usage in usages):
-        return "leak", f"It has been growing since cell {min(cells)}."
-    if idle := snapshot.idle(results):
-        return "suspect", f"Nothing has used it for {wording.count(idle, 'cell')}."
-    waited = min((snapshot.history.tick - 1 - usage.bound for usage in usages), default=0)
-    if waited >= thresholds.BACKWARD_WAIT_CELLS and not in_containers:
-        return "suspect", f"No backward has come in {wording.count(waited, 'cell')}."
-    return "", ""
-
-
-def _graph_advice(snapshot: Snapshot, results: list[int]) -> str:
-    are_scalars = all(tensors.field(snapshot.objects[node], "numel")() == 1 for node in results)
-    method = "item" if are_scalars and snapshot.user_nodes.isdisjoint(results) else "detach"
-    fix = remedies.code_for_each(snapshot, results, method)
-    return f"Keep only the values: {fix}. Or compute them under `torch.no_grad()`."
-
-
-@rule(Priority.DRAGGED_ALONG, "slice")
+@rule(Priority.DRAGGED_ALONG, "slice", guesses_intent=True)
 def find_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
     """Small views of a large buffer that nothing else needs.
 
@@ -129,9 +40,6 @@ def find_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
             continue
         holders = snapshot.names_of(views)
         buffers = snapshot.would_free(cut_of(copies.values()))
-        method = "clone" if views[0] in snapshot.tensors else "copy"
-        table = _table_of(snapshot, views[0])
-        fix = remedies.code_for_each(snapshot, views if table is None else [table], method)
         summary = (
             f"{holding(holders)} {wording.size(_shown_bytes(snapshot, views))} in "
             f"{wording.count(len(views), 'slice')}, but a slice keeps all that it was cut from."
@@ -139,7 +47,7 @@ def find_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
         summary += snapshot.dropped_note(buffers)
         label = f"Copy the {'slice' if len(views) == 1 else 'slices'} in {wording.listing(holders, 3)}"
         action = Action(label, list(copies.values()))
-        yield Diagnosis("slice", "suspect", holders[0], summary, f"Copy what you keep: {fix}.", action)
+        yield Diagnosis("slice", "suspect", holders[0], summary, "", action, lead="To keep copies, run")
 
 
 def _has_one_large_view(snapshot: Snapshot, node: int) -> bool:
@@ -187,7 +95,7 @@ def _table_of(snapshot: Snapshot, array: int) -> int | None:
     return around[-1] if around and safe_access.type_name(parent).endswith("Block") else None
 
 
-@rule(Priority.DRAGGED_ALONG, "gradients")
+@rule(Priority.DRAGGED_ALONG, "gradients", guesses_intent=True)
 def find_idle_gradients(snapshot: Snapshot) -> Iterator[Diagnosis]:
     """Gradients that no optimizer will use.
 
@@ -201,28 +109,25 @@ def find_idle_gradients(snapshot: Snapshot) -> Iterator[Diagnosis]:
         gradients = snapshot.buffers_of(snapshot.nodes(tensors.grad(objects[node]) for node in with_gradient))
         dropped = snapshot.dropped_name_behind(gradients, role="optimizer")
         is_finished = (dropped and dropped.deleted) or _is_used_for_inference(snapshot, model, gradients)
-        idle = frozen | (with_gradient - snapshot.trained if is_finished else set())
+        idle = (with_gradient if is_finished else frozen) - snapshot.trained
         if idle and snapshot.matters(gradients):
             name = snapshot.paths.to(model)
             made = [changes.drop_gradient(snapshot, n, f"the gradients of {name}") for n in sorted(idle)]
+            all_at_once = code.on(snapshot, model, "{0}.zero_grad()") if idle == with_gradient else None
             yield Diagnosis(
                 kind="gradients",
-                verdict="leak" if idle == frozen else "suspect",
+                verdict="suspect",
                 subject=name,
                 summary=f"`{name}` still has the `.grad` of {wording.count(len(idle), 'parameter')} that "
-                f"{'are frozen' if idle == frozen else 'no optimizer trains'}.{how_it_was_dropped(dropped)}",
-                advice=f"Run `{name}.zero_grad(set_to_none=True)`.",
-                action=Action(f"Drop the gradients of {name}", made),
+                f"no optimizer trains.{how_it_was_dropped(dropped)}",
+                advice="",
+                action=Action(f"Drop the gradients of {name}", made, code.one_line(all_at_once)),
             )
 
 
 def _is_used_for_inference(snapshot: Snapshot, model: int, gradients: set[int]) -> bool:
     """Whether the model is in eval mode, and has been used since the cell of its last backward."""
     last_backward = max(snapshot.cells_that_made(gradients), default=None)
-    if last_backward is None or _is_training(snapshot, model):
+    if last_backward is None or models.is_training(snapshot.objects[model]):
         return False
     return any((usage.used_in or 0) > last_backward for usage in snapshot.usages([model]))
-
-
-def _is_training(snapshot: Snapshot, model: int) -> bool:
-    return bool(safe_access.attribute(snapshot.objects[model], "training"))

@@ -15,7 +15,7 @@ from nbmem.libraries import RegistryAdvice
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import registry as libraries
 from nbmem.libraries.torch import tensors
-from nbmem.rules import Diagnosis, Priority, rule
+from nbmem.rules import Diagnosis, Priority, leak_if_deleted, rule
 
 _EXTERNAL = (Kind.THREAD, Kind.LIBRARY, Kind.CYCLE, Kind.NATIVE)
 
@@ -44,8 +44,14 @@ def find_external_holders(snapshot: Snapshot) -> Iterator[Diagnosis]:
             summary = f"No name leads to this, but `{owner.name}` is still running and holds it."
             advice = "Let the thread end: if it feeds a queue, tell it to stop, then empty the queue."
             yield Diagnosis("thread", "suspect", owner.name, summary + dropped_note, advice, buffers=buffers)
-        elif dropped_note or _is_surprising(snapshot, owner, buffers, above):
+        elif _was_the_users(snapshot, buffers) or _is_surprising(snapshot, owner, buffers, above):
             yield _held_by_library(snapshot, owner, buffers, above, dropped_note)
+
+
+def _was_the_users(snapshot: Snapshot, buffers: set[int]) -> bool:
+    """Whether a dropped name had it. A name may also have referred to one of a library's small tables."""
+    is_large = snapshot.heap.size(buffers) >= thresholds.WORTH_EXPLAINING
+    return is_large and snapshot.dropped_name_behind(buffers) is not None
 
 
 def _is_surprising(snapshot: Snapshot, owner: Owner, buffers: set[int], above: set[int]) -> bool:
@@ -62,7 +68,7 @@ def _is_surprising(snapshot: Snapshot, owner: Owner, buffers: set[int], above: s
     is_the_users = any(safe_access.class_module(cls) == "__main__" for cls in classes)
     # What a library's own call can release, such as a figure, was made by the user as well.
     is_the_users |= bool((known := _registry_advice(snapshot, above, "")) and known.release)
-    return is_the_users or snapshot.heap.size(buffers) >= thresholds.LIBRARY_FACTOR * snapshot.threshold
+    return is_the_users or snapshot.heap.size(buffers) >= thresholds.LIBRARY_TABLES
 
 
 def _registry_advice(snapshot: Snapshot, above: set[int], dropped_note: str) -> RegistryAdvice | None:
@@ -73,7 +79,7 @@ def _registry_advice(snapshot: Snapshot, above: set[int], dropped_note: str) -> 
 def _held_by_library(
     snapshot: Snapshot, owner: Owner, buffers: set[int], above: set[int], dropped_note: str
 ) -> Diagnosis:
-    node, verdict = snapshot.node_of(owner), "leak" if dropped_note else "suspect"
+    node, verdict = snapshot.node_of(owner), leak_if_deleted(snapshot.dropped_name_behind(buffers))
     if owner.kind is Kind.NATIVE:
         summary = (
             f"No name leads to this. It hangs from a {snapshot.heap.title(node)} that C code holds, "
@@ -90,8 +96,8 @@ def _held_by_library(
                 changes.call(functools.partial(release, each), node, snapshot.nodes([each]), known.loses)
                 for each in known.items
             ]
-            action = Action(known.label, made)
-    return Diagnosis("library", verdict, owner.name, summary, advice, action, buffers)
+            action = Action(known.label, made, known.code)
+    return Diagnosis("library", verdict, owner.name, summary, advice, action, buffers, "For now, run")
 
 
 def _held_by_cycle(

@@ -16,7 +16,7 @@ from nbmem.rules import Diagnosis, Priority, rule
 from nbmem.wording import size
 
 
-@rule(Priority.GROWING, "growing")
+@rule(Priority.GROWING, "growing", guesses_intent=True)
 def find_growing(snapshot: Snapshot) -> Iterator[Diagnosis]:
     """A container or a tensor that grows each time that a cell is run.
 
@@ -28,46 +28,52 @@ def find_growing(snapshot: Snapshot) -> Iterator[Diagnosis]:
         is_dataset = usage.uses_since_growth >= thresholds.DATASET_USES
         if len(usage.grew_in) < thresholds.GROWING_CELLS or is_dataset or owner not in snapshot.heap.bits:
             continue
-        root = snapshot.node_of(owner)
-        runs = f"has grown in {len(usage.grew_in)} runs (cells {wording.listing(map(str, usage.grew_in), 5)})"
-        if root in snapshot.heap.readers or tables.is_table(snapshot.objects[root]):
-            if usage.joins >= thresholds.GROWING_CELLS:  # A new column or a wider dtype is not piling up.
-                remedy = remedies.remove_names(snapshot, [owner])
-                summary = f"`{name}` {runs}, and has no bound."
-                lead = "Keep only what you need of each run. To start over, run"
-                yield Diagnosis.with_remedy("growing", "suspect", name, summary, remedy, lead)
+        root, heap = snapshot.node_of(owner), snapshot.heap
+        parts = estimate.parts(name, snapshot.objects[root], heap.boundaries, set())
+        times = thresholds.GROWING_CELLS
+        longer = snapshot.nodes(part for path, part, _ in parts if usage.parts.get(path, (0, 0))[1] >= times)
+        if not (nodes := list(_growing_parts(snapshot, root, longer))):
             continue
-        for node in _growing_containers(snapshot, root):
-            path = snapshot.paths.to(node)
-            yield Diagnosis(
-                kind="growing",
-                verdict="suspect",
-                subject=path,
-                summary=f"`{path}` {runs}, and has no bound.{_key_value_cache_note(snapshot, node)}",
-                advice="Keep only the part of each item that you need, or use a `deque(maxlen=...)`. "
-                f"To start over, run `{path}.clear()`.",
-                action=remedies.empty_containers(snapshot, [node]),
-            )
+        containers = [node for node in nodes if _can_grow(snapshot, node)]
+        paths = list(map(snapshot.paths.to, containers or nodes))
+        runs = f"{len(usage.grew_in)} runs (cells {wording.listing(map(str, usage.grew_in), 5)})"
+        if containers:
+            action = remedies.empty_containers(snapshot, containers)
+        else:
+            action = remedies.let_go(snapshot, set(nodes), in_place=True).action()
+        yield Diagnosis(
+            kind="growing",
+            verdict="suspect",
+            subject=paths[0],
+            summary=f"{wording.code(paths)} grew in {runs}, with no bound in sight."
+            + _key_value_cache_note(snapshot, nodes),
+            advice="Keep only what you need of each run, or only the latest runs.",
+            action=action,
+            lead="To start over, run",
+        )
 
 
-def _key_value_cache_note(snapshot: Snapshot, container: int) -> str:
+def _key_value_cache_note(snapshot: Snapshot, nodes: list[int]) -> str:
     """The outputs of a language model are mostly its key/value cache, which few users mean to keep."""
     heap = snapshot.heap
-    inside = heap.below([container])
+    inside = heap.below(nodes)
     caches = snapshot.where(lambda obj: safe_access.is_instance(obj, "transformers.cache_utils", "Cache"))
     if 2 * heap.size(heap.below(caches & inside)) <= heap.size(inside):
         return ""
     return " Most of it is key/value caches (`past_key_values`), which `use_cache=False` leaves out."
 
 
-def _growing_containers(snapshot: Snapshot, root: int) -> Iterator[int]:
-    """The outermost containers whose items were made in three or more cells."""
+def _growing_parts(snapshot: Snapshot, root: int, longer: set[int]) -> Iterator[int]:
+    """The outermost parts whose items were made in three or more cells, or that got `longer` so often."""
     heap, objects = snapshot.heap, snapshot.objects
     skipped = snapshot.optimizers | snapshot.module_tables(models.MEMBER_TABLES[1:])
     waiting, seen = [root], {root}
     for node in waiting:
         obj = objects[node]
-        if node in heap.readers or node in skipped or stdlib.may_be_bounded(obj):
+        if node in heap.readers or tables.is_table(obj):
+            yield from longer & {node}
+            continue
+        if node in skipped or stdlib.may_be_bounded(obj):
             continue
         items = [kid for kid in dict.fromkeys(heap.kids[node]) if kid in heap.masks]
         if _can_grow(snapshot, node) and heap.count(items) >= thresholds.GROWING_CELLS:
@@ -80,7 +86,8 @@ def _growing_containers(snapshot: Snapshot, root: int) -> Iterator[int]:
                 and all(type(key) is str for key in dict.keys(obj))
             )
             cells |= snapshot.cells_that_added_to([node])
-            if len(cells) >= thresholds.GROWING_CELLS and not is_named_by_hand:
+            is_rebuilt = node in longer and len(cells) == 1
+            if (len(cells) >= thresholds.GROWING_CELLS or is_rebuilt) and not is_named_by_hand:
                 yield node
                 continue
         waiting += [item for item in items if item not in seen]
@@ -93,7 +100,7 @@ def _can_grow(snapshot: Snapshot, node: int) -> bool:
     return is_container and not holds_layers and snapshot.paths.dict_owner(node) is None
 
 
-@rule(Priority.WILL_NOT_FIT, "will-not-fit")
+@rule(Priority.WILL_NOT_FIT, "will-not-fit", guesses_intent=True)
 def find_what_will_not_fit(snapshot: Snapshot) -> Iterator[Diagnosis]:
     """A container with a bound, which would need more than is left when it is full.
 
@@ -119,8 +126,8 @@ def find_what_will_not_fit(snapshot: Snapshot) -> Iterator[Diagnosis]:
                     kind="will-not-fit",
                     verdict="suspect",
                     subject=path,
-                    summary=f"`{path}` has {count:,} of its {capacity:,} items, "
-                    f"at about {size(int(nbytes))} each. "
+                    summary=f"`{path}` has {count:,} items at about {size(int(nbytes))} each, "
+                    f"and its bound {'is' if stdlib.capacity(container) else 'seems to be'} {capacity:,}. "
                     f"Full, it will hold {size(int(nbytes * capacity))}, and "
                     f"{wording.device_name(device)} has {size(max(0, room))} left.",
                     advice=f"Lower its bound to {fitting:,} or fewer. "

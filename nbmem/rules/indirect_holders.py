@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbmem import thresholds, wording
-from nbmem.actions import Action, changes, remedies
+from nbmem.actions import Action, changes, code, remedies
 from nbmem.analysis import Snapshot, how_it_was_dropped
 from nbmem.heap import Cut, names, safe_access
 from nbmem.history import DroppedName
 from nbmem.libraries.torch import models
-from nbmem.rules import IF_DONE, Diagnosis, Priority, rule
+from nbmem.rules import IF_DONE, Diagnosis, Priority, leak_if_deleted, rule
 from nbmem.wording import holding
 
 _KINDS = (
@@ -51,7 +51,8 @@ class IndirectHolder:
     cells: int  # how many cells made the buffers
 
     def suspect(self, kind: str, summary: str, advice: str, action: Action) -> Diagnosis:
-        return Diagnosis(kind, "suspect", self.path, summary, advice, action)
+        lead = "For now, run" if advice else IF_DONE
+        return Diagnosis(kind, "suspect", self.path, summary, advice, action, lead=lead)
 
 
 _Check = Callable[[Snapshot, IndirectHolder], Diagnosis | None]
@@ -89,7 +90,7 @@ def find_indirect_holders(snapshot: Snapshot) -> Iterator[Diagnosis]:
         )
         if found := check(snapshot, holder):
             found.summary += how_it_was_dropped(holder.dropped)
-            found.verdict = "leak" if holder.dropped and holder.dropped.deleted else found.verdict
+            found.verdict = leak_if_deleted(holder.dropped)
             yield found
 
 
@@ -158,8 +159,7 @@ def closure(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
         return found
     remedy = remedies.let_go(snapshot, set(holder.nodes))
     summary = f"The function `{holder.path}` captured this, and nothing else leads to it."
-    advice = remedy.advice("If you are done with the function, run")
-    return holder.suspect("closure", summary + _unused_for(holder), advice, remedy.action())
+    return holder.suspect("closure", summary + _unused_for(holder), "", remedy.action())
 
 
 def _mutable_default(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
@@ -170,9 +170,8 @@ def _mutable_default(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | 
     nodes = sorted(mutable & snapshot.heap.masks.keys())
     if not nodes:
         return None
-    path = snapshot.paths.to(nodes[0])
     summary = f"A default argument of `{holder.path}` is made once, so every call adds to the same one."
-    advice = f"Default to `None`, and create it in the function. For now, run `{path}.clear()`."
+    advice = "Default to `None`, and create it in the function."
     return holder.suspect("closure", summary, advice, remedies.empty_containers(snapshot, nodes))
 
 
@@ -193,11 +192,12 @@ def cache(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
     for node, wrapper in zip(holder.nodes, caches, strict=True):
         kept = [safe_access.instance_vars(wrapper), safe_access.attribute(wrapper, "__wrapped__")]
         entries = set(snapshot.heap.kids[node]) - snapshot.nodes(kept)
-        made.append(changes.call(wrapper.cache_clear, node, entries, "the cache's entries"))
+        cut = Cut.of_edges((node, entry) for entry in entries)
+        made.append(changes.call_method(snapshot, node, "cache_clear", cut, "the cache's entries"))
     summary = f"The `lru_cache` on `{holder.path}` keeps the arguments and result of each call"
     summary += f"{', `self` included' if is_method else ''}.{_unused_for(holder)}"
     action = Action(f"Clear the cache of {holder.path}", made)
-    return holder.suspect("function-cache", summary, f"Run `{holder.path}.cache_clear()`.", action)
+    return holder.suspect("function-cache", summary, "", action)
 
 
 def class_attribute(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
@@ -210,11 +210,11 @@ def class_attribute(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | N
     if not (filled or holder.dropped):
         return None
     if len(containers) == len(holder.nodes):
-        advice = f"Create it in `__init__` instead. For now, run `{holder.path}.clear()`."
+        advice = "Create it in `__init__` instead."
         action = remedies.empty_containers(snapshot, containers)
     else:
         remedy = remedies.let_go(snapshot, set(holder.nodes), in_place=True)
-        advice, action = remedy.advice(), remedy.action()
+        advice, action = "", remedy.action()
     summary = f"`{holder.path}` belongs to the class, so all its instances share it and it outlives them."
     return holder.suspect("class-attribute", summary, advice, action)
 
@@ -228,7 +228,7 @@ def hook(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
     summary = f"The hook `{holder.path}` is still registered, and only it leads to what it has kept."
     advice = "Keep the handle that registering returns, and call its `remove()`."
     action = Action(f"Remove {wording.count(len(holder.nodes), 'hook')}", made)
-    return holder.suspect("hook", summary, f"{advice} For now, run `del {holder.path}`.", action)
+    return holder.suspect("hook", summary, advice, action)
 
 
 def generator(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
@@ -236,11 +236,11 @@ def generator(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
     paused = [n for n in holder.nodes if inspect.getgeneratorstate(objects[n]) == inspect.GEN_SUSPENDED]
     if not _keeps_what_was_deleted(snapshot, holder) and not (paused and holder.idle):
         return None
-    made = [changes.call(objects[node].close, node, kids[node], "the generator") for node in paused]
+    cuts = {node: Cut.of_edges((node, kid) for kid in kids[node]) for node in paused}
+    made = [changes.call_method(snapshot, node, "close", cuts[node], "the generator") for node in paused]
     summary = f"The generator `{holder.path}` is paused, and keeps its variables while it waits."
-    advice = f"If you are done with it, run `{holder.path}.close()`."
     action = Action(f"Close {holder.path}", made)
-    found = holder.suspect("generator", summary + _unused_for(holder), advice, action)
+    found = holder.suspect("generator", summary + _unused_for(holder), "", action)
     found.buffers = set() if paused else holder.buffers
     return found
 
@@ -275,21 +275,23 @@ def exception(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
     heap, variables = snapshot.heap, snapshot.names_of(holder.nodes)
     errors = {node for node in snapshot.parents_of(holder.nodes) if snapshot.is_a(node, BaseException)}
     made = []
-    for node in errors:
+    for node in sorted(errors):
         drop = functools.partial(BaseException.with_traceback, snapshot.objects[node], None)
         tracebacks = set(holder.nodes).intersection(heap.kids[node])
         made.append(changes.call(drop, node, tracebacks, "the tracebacks"))
+        made[-1].code = functools.partial(code.on, snapshot, node, "{0}.__traceback__ = None")
     # `sys.exc_info()` tuples hold the traceback directly.
     held_elsewhere = {n for n in holder.nodes if set(heap.parents[n]) - errors or n in snapshot.user_nodes}
     made += remedies.let_go(snapshot, held_elsewhere).changes
     return Diagnosis(
         kind="saved-exception",
-        verdict="leak",
+        verdict="suspect",
         subject=variables[0],
         summary="An exception keeps the variables of every function that it passed through, "
         f"and {wording.code(variables)} has {wording.count(len(holder.nodes), 'traceback')}.",
         advice="Store `str(error)` or `error.with_traceback(None)` instead.",
         action=Action("Drop the tracebacks, keep the messages", made),
+        lead="For now, run",
     )
 
 

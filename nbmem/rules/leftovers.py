@@ -28,7 +28,7 @@ def find_garbage(snapshot: Snapshot) -> Iterator[Diagnosis]:
         subject="garbage",
         summary="Unreachable objects refer to each other in a cycle, so they stay until the next full "
         f"garbage collection, which can be a long way off.{snapshot.dropped_note(buffers)}",
-        advice="Run `import gc; gc.collect()` after you drop them.",
+        advice="",
         buffers=buffers,
         safe=True,
     )
@@ -63,7 +63,7 @@ def find_ipython_leftovers(snapshot: Snapshot) -> Iterator[Diagnosis]:
             name = subject = "undo"
             summary = "Only something that `%memundo` can bring back still needs this."
             advice = "`%memclean` moves it to disk."
-        yield Diagnosis(name, "leak", subject, summary, advice, buffers=buffers, safe=True)
+        yield Diagnosis(name, "leak", subject, summary, advice, buffers=buffers, lead="", safe=True)
     snapshot.claimed.update(*held.values())
 
 
@@ -114,7 +114,7 @@ def find_script_globals(snapshot: Snapshot) -> Iterator[Diagnosis]:
             subject=owner.name,
             summary="`%run` keeps its own copy of a script's variables, "
             f"and that still has {wording.code(variables)}.{snapshot.dropped_note(buffers)}",
-            advice="Run `get_ipython().clear_main_mod_cache()`, or use `%run -i`.",
+            advice="`%run -i` keeps no copy.",
             action=Action(label, list(map(changes.drop_root, stale))),
         )
 
@@ -133,15 +133,15 @@ def _globals_in_use(snapshot: Snapshot, variables: dict[str, object]) -> set[str
         starts |= snapshot.nodes(variables.get(name) for name in more)
 
 
-@rule(Priority.THROWAWAY, "underscore")
+@rule(Priority.THROWAWAY, "underscore", guesses_intent=True)
 def find_throwaway_names(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """The user means to discard a value, but `_` is a name like any other.
+    """By convention `_` discards a value, but it is a name like any other. No other spelling means anything.
 
     In [1]: largest, _ = torch.ones(2, 2**20).max(dim=0)
     """
     owners = [each for each in snapshot.heap.owners if each.kind is Kind.NAME and not each.name.strip("_")]
     if owners:
         holders = holding(names(owners))
-        summary = f"{holders} a value that you meant to throw away: it is a variable like any other."
+        summary = f"{holders} this. It does not throw a value away, but is a variable like any other."
         remedy = remedies.remove_names(snapshot, owners)
-        yield Diagnosis.with_remedy("underscore", "leak", "_", summary, remedy)
+        yield Diagnosis.with_remedy("underscore", "suspect", "_", summary, remedy)

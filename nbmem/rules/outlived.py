@@ -10,8 +10,7 @@ from nbmem.analysis import Snapshot, how_it_was_dropped
 from nbmem.heap import Kind, Owner, names
 from nbmem.heap.safe_access import CONTAINERS
 from nbmem.history import DroppedName
-from nbmem.libraries.torch import models
-from nbmem.rules import Diagnosis, Priority, awaiting_backward, rule
+from nbmem.rules import Diagnosis, Priority, awaiting_backward, leak_if_deleted, rule
 from nbmem.wording import holding
 
 
@@ -47,7 +46,7 @@ def _back_reference(snapshot: Snapshot, dropped: DroppedName, node: int) -> Diag
     remedy = remedies.let_go(snapshot, {node}, in_place=True)
     path, title = snapshot.paths.to(node), snapshot.heap.title(node)
     summary = f"`{path}` points back at the {title}, and keeps all of it alive.{how_it_was_dropped(dropped)}"
-    return Diagnosis.with_remedy("back-reference", "leak", holders[0].name, summary, remedy)
+    return Diagnosis.with_remedy("back-reference", leak_if_deleted(dropped), holders[0].name, summary, remedy)
 
 
 def _still_held(snapshot: Snapshot, dropped: DroppedName, node: int) -> Iterator[Diagnosis]:
@@ -55,7 +54,7 @@ def _still_held(snapshot: Snapshot, dropped: DroppedName, node: int) -> Iterator
     is_model = dropped.value.role == "model"
     if Owner(Kind.NAME, dropped.name) in holders or snapshot.used_after(names(holders), dropped):
         return  # It was wrapped under the same name, or handed over, or it is still in use.
-    if not snapshot.is_held_directly(node, snapshot.outside_training) or _is_part_of_a_model(snapshot, node):
+    if not snapshot.is_held_directly(node, snapshot.outside_training) or snapshot.is_part_of_a_model(node):
         return
     if not dropped.deleted:
         # Reusing a name is weak evidence. An alias or a container was given the old value on purpose.
@@ -67,19 +66,9 @@ def _still_held(snapshot: Snapshot, dropped: DroppedName, node: int) -> Iterator
     title = heap.title(node) if dropped.deleted else f"old {heap.title(node)}"
     summary = f"{holding(keepers, 'still hold')} the {title}.{how_it_was_dropped(dropped)}"
     kind = "stale-model" if is_model else "outlived"
-    verdict = "leak" if dropped.deleted and is_model else "suspect"
+    verdict = leak_if_deleted(dropped) if is_model else "suspect"
     yield Diagnosis.with_remedy(kind, verdict, dropped.name, summary, remedy, stale=is_model)
     yield from awaiting_backward(snapshot, remedy)
-
-
-def _is_part_of_a_model(snapshot: Snapshot, node: int) -> bool:
-    """Whether a module in use has it, as with a backbone under a new head, or a registered buffer."""
-    for module in snapshot.modules & snapshot.outside_training:
-        by_name = (models.table(snapshot.objects[module], table) for table in models.MEMBER_TABLES)
-        members = (each for pairs in by_name for _, each in pairs)
-        if node in snapshot.nodes(members):
-            return True
-    return False
 
 
 def _loop_variables(snapshot: Snapshot, dropped: DroppedName) -> Diagnosis | None:

@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from nbmem import records, wording
-from nbmem.actions import Change, IntoContainer, IntoSlot, cut_of, losses, places_of
+from nbmem.actions import Action, Change, IntoContainer, IntoSlot, code, code_of, cut_of, losses, places_of
+from nbmem.actions.changes import call_method
 from nbmem.actions.registry import ACTIONS, drop_leftovers
 from nbmem.analysis import Snapshot
 from nbmem.analysis.holders import main_cell
-from nbmem.heap import LEFTOVER, USER, Kind, checkpoint, frames, safe_access
+from nbmem.heap import LEFTOVER, USER, Cut, Kind, checkpoint, frames, safe_access
 from nbmem.heap.safe_access import CONTAINERS
 from nbmem.history import Span
+from nbmem.libraries import registry as libraries
 from nbmem.libraries.torch import models
 from nbmem.records import Finding
 from nbmem.rules import (
@@ -22,19 +24,21 @@ from nbmem.rules import (
     Rule,
     dragged_along,
     external_holders,
+    graphs,
     growing,
     indirect_holders,
     leftovers,
+    optimizers,
     outlived,
     superseded,
 )
 from nbmem.wording import holding
 
 RULES: list[Rule] = [
-    dragged_along.find_graphs,
     dragged_along.find_idle_gradients,
     dragged_along.find_slices,
     external_holders.find_external_holders,
+    graphs.find_graphs,
     growing.find_growing,
     growing.find_what_will_not_fit,
     indirect_holders.find_indirect_holders,
@@ -42,9 +46,9 @@ RULES: list[Rule] = [
     leftovers.find_ipython_leftovers,
     leftovers.find_script_globals,
     leftovers.find_throwaway_names,
-    superseded.find_orphaned_optimizers,
-    superseded.find_replaced_optimizers,
-    superseded.find_state_left_behind,
+    optimizers.find_orphaned_optimizers,
+    optimizers.find_replaced_optimizers,
+    optimizers.find_state_left_behind,
     outlived.find_outlived,
     superseded.find_idle_models,
     superseded.find_loaded_checkpoints,
@@ -68,7 +72,7 @@ def diagnose(snapshot: Snapshot) -> list[Diagnosis]:
                 diagnosis.buffers = snapshot.would_free(cut_of(changes))
             diagnosis.buffers = diagnosis.buffers - snapshot.claimed
             if _savings(snapshot, diagnosis, changes):
-                _list_actions(snapshot, diagnosis)
+                list_actions(snapshot, diagnosis)
                 snapshot.claimed |= diagnosis.buffers
                 found.append(diagnosis)
     snapshot.diagnoses = found
@@ -81,22 +85,26 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
     places = places_of(change for action in actions for change in action.changes)
     shown = snapshot.fingerprint(_buffers_reached(snapshot, diagnosis), places)
     labels = [records.Action(action.label, action.lossless, type(action).__name__) for action in actions]
+    fix, advice, has_code_below = _fix_and_advice(snapshot, diagnosis)
     for device, nbytes in _savings(snapshot, diagnosis, actions[0].changes if actions else []).items():
         buffers = [node for node in diagnosis.buffers if heap.buffers[node].device == device]
         buffers.sort(key=lambda node: (-heap.buffers[node].nbytes / heap.count([node]), node))
         spans: Counter[Span] = Counter()
         for node in buffers:
             spans[births[node].first, births[node].last] += heap.buffers[node].nbytes
+        paths = (diagnosis.subject,) if diagnosis.when_full else _paths(snapshot, buffers)
         yield Finding(
             kind=diagnosis.kind,
             verdict=diagnosis.verdict,
             device=device,
             bytes=nbytes,
-            paths=(diagnosis.subject,) if diagnosis.when_full else _paths(snapshot, buffers),
+            paths=paths,
             projected=diagnosis.when_full and diagnosis.when_full[1],
             cell=main_cell(spans),
             summary=diagnosis.summary,
-            advice=diagnosis.advice,
+            advice=advice,
+            fix=fix or (_through_nbmem(diagnosis.kind, paths) if actions else None),
+            _has_code_below=has_code_below,
             safe=diagnosis.safe and bool(actions),
             action=next(iter(labels), None),
             _other_actions=tuple(labels[1:]),
@@ -106,6 +114,24 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
             _oldest=min((births[node].serial for node in buffers), default=None),
             _stale=diagnosis.stale or diagnosis.kind in ("stale-model", "stale-optimizer", "optimizer-state"),
         )
+
+
+def _fix_and_advice(snapshot: Snapshot, diagnosis: Diagnosis) -> tuple[str | None, str, bool]:
+    """One line of code is part of the advice. Also returns whether longer code is to be shown below it."""
+    fix = diagnosis.fix
+    for action in diagnosis.actions[:1]:
+        fix = fix or action.code or code_of(snapshot, action.changes)
+    if not fix or not diagnosis.lead:
+        return fix, diagnosis.advice, False
+    if "\n" in fix or len(fix) > code.LONGEST_LINE:
+        return fix, f"{diagnosis.advice} {diagnosis.lead} this:".strip(), True
+    return fix, f"{diagnosis.lead} `{fix}`. {diagnosis.advice}".strip(), False
+
+
+def _through_nbmem(kind: str, paths: tuple[str, ...]) -> str:
+    """The fix for what no Python expression leads to, such as a cycle with no name."""
+    is_it = f"f.kind == {kind!r}" + "".join(f" and {path!r} in f.paths" for path in paths[:1])
+    return f"{code.NBMEM}(*[f for f in nbmem.report().findings if {is_it}], undo=False)"
 
 
 def diagnosis_for(snapshot: Snapshot, finding: Finding) -> Diagnosis | None:
@@ -126,27 +152,28 @@ def _run(rule: Rule, snapshot: Snapshot) -> Iterator[Diagnosis]:
     try:
         for diagnosis in rule.find(snapshot):
             assert diagnosis.kind in rule.kinds, f"its @rule does not list the kind {diagnosis.kind}"
+            assert diagnosis.verdict == "suspect" or not rule.guesses_intent, "a guess is never a leak"
+            assert diagnosis.verdict == "leak" or not diagnosis.safe, "a suspect is never safe"
             yield diagnosis
     except Exception as error:
         message = f"nbmem could not run {rule.find.__name__} ({type(error).__name__}: {error})."
         warnings.warn(f"{message} The other findings stand.", RuntimeWarning, stacklevel=1)
 
 
-def _list_actions(snapshot: Snapshot, diagnosis: Diagnosis) -> None:
+def list_actions(snapshot: Snapshot, diagnosis: Diagnosis) -> None:
+    """Check the rule's own action, add what IPython must drop as well, and add the actions on offer."""
     own, heap, buffers = diagnosis.action, snapshot.heap, diagnosis.buffers
     if own and (node := _library_object_edited(snapshot, own.changes)) is not None:
-        whole = wording.code(snapshot.names_of([node])) or "the whole"
-        diagnosis.advice = (
-            f"It is inside a library's {heap.title(node)}, which taking it out could break. "
-            f"Use the library's own way to release it, or delete {whole}."
-        )
-    elif own and own.changes:
-        own.changes += drop_leftovers(snapshot, buffers)
+        own = _through_its_library(snapshot, diagnosis, node, cut_of(own.changes))
+    if own and own.changes:
+        drops = drop_leftovers(snapshot, buffers)
+        own.changes += drops
         others = [o.name for o in heap.owners_of(buffers) if o.kind in (Kind.OUTPUT, Kind.TRACEBACK)]
         if others:
             diagnosis.summary += f" {holding(others)} it too."
-            diagnosis.advice += f" Then `%memclean` drops {wording.code(others)}."
             own.label += f", and drop {wording.listing(others, 3)}"
+            rest = code_of(snapshot, drops)
+            own.code, diagnosis.fix = (each and f"{each}\n{rest}" for each in (own.code, diagnosis.fix))
         diagnosis.actions.append(own)
     # If the rule's own action was dropped, no other is safe in its place. A bug that is shown at any size
     # may have nothing to free.
@@ -155,6 +182,24 @@ def _list_actions(snapshot: Snapshot, diagnosis: Diagnosis) -> None:
     diagnosis.actions += filter(None, (cls.offer(snapshot, buffers) for cls in ACTIONS))
     for action in diagnosis.actions:
         action.lossless = not losses(snapshot, action.changes, heap.dead_after(cut_of(action.changes)))
+
+
+def _through_its_library(snapshot: Snapshot, diagnosis: Diagnosis, node: int, cut: Cut) -> Action:
+    """In place of an edit inside a library's object. The action is empty unless the library has a method."""
+    methods = (each.emptying_method(snapshot.objects[node]) for each in libraries.imported())
+    if method := libraries.first(methods):
+        diagnosis.advice = f"Call its `{method}()` after each round."
+        made = call_method(snapshot, node, method, cut, "what it has collected")
+        return Action(f"Call {snapshot.paths.to(node)}.{method}()", [made])
+    whole = wording.code(snapshot.names_of([node])) or "the whole"
+    diagnosis.fix, diagnosis.advice = (
+        None,
+        (
+            f"It is inside a library's {snapshot.heap.title(node)}, which taking it out could break. "
+            f"Use the library's own way to release it, or delete {whole}."
+        ),
+    )
+    return Action("", [])
 
 
 def _savings(snapshot: Snapshot, diagnosis: Diagnosis, changes: list[Change]) -> dict[str, int]:

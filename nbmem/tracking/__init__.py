@@ -2,7 +2,8 @@
 
 `mentions` reads the names in a cell's code. After the cell, `cell_scan` walks from only those names, within a
 budget. `CellTracker` then dates the new buffers, and updates each name's record and its size for `%memplot`.
-Meanwhile `sampler` follows the change and the peak on a thread.
+`copies` notices a state dict that has been loaded. Meanwhile `sampler` follows the change and the
+peak on a thread.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from nbmem.history import History, NamedValue
 from nbmem.libraries import ipython
 from nbmem.libraries.ipython import UNDERSCORES
 from nbmem.libraries.registry import reading_the_heap
+from nbmem.libraries.torch.steps import StepHook
 from nbmem.tracking.cell_scan import BytesByName, CellScan, NameOnDevice, record_names
 from nbmem.tracking.mentions import Mentions
 
@@ -48,6 +50,10 @@ class CellTracker:
         self._bindings, self._tensor_count = Bindings(), _TensorCount.take()
         self._usage: dict[str, Usage] = {}
         self._untracked: UntrackedRamMeter | None = None
+        self._step_hook = StepHook("post", history.note_step)
+
+    def close(self) -> None:
+        self._step_hook.remove()
 
     def begin(self, scope: Scope) -> None:
         """Record the buffers that exist already, as made in no known cell."""
@@ -59,6 +65,8 @@ class CellTracker:
     def start_cell(self, cell: int | None) -> None:
         self.history.cell, self._last_cell = cell, cell or self._last_cell
         self.mentions, self.gains = Mentions(), Counter()
+        self.history.touched = self.history.overwritten = frozenset()
+        self._step_hook.install()
 
     def catch_up(self, scope: Scope) -> None:
         """Call it before a snapshot. A buffer that has no date then was made since the previous snapshot."""
@@ -143,6 +151,8 @@ class CellTracker:
             scan.take_as_unchanged()
         self._forget_replaced_arrays(scan, cell)
         new = self._date_new_buffers(scan, gone, cell)
+        history.touched = frozenset({*scan.used, *scan.mentions.first_write})
+        history.overwritten = frozenset(filter(scan.mentions.is_fresh, history.touched))
         self.bytes_by_name.update(scan, gone)
         old = record_names(history, self.bytes_by_name, scan, gone, cell)
         self._forget_lost_arrays(scope, walk, old.values())

@@ -10,21 +10,23 @@ from collections.abc import Collection, Mapping
 from itertools import compress
 from operator import attrgetter, not_
 
+from nbmem.analysis import estimate
 from nbmem.analysis.scan import Scope
 from nbmem.devices import host
 from nbmem.heap import Extent, safe_access
 from nbmem.heap.walk import Walk, reach
 from nbmem.history import Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
 from nbmem.libraries import ipython
+from nbmem.libraries import registry as libraries
 from nbmem.libraries.torch import models
 from nbmem.records import NO_NAME
+from nbmem.tracking.copies import find_copies
 from nbmem.tracking.mentions import Mentions
 
 _CONTAINERS = frozenset(map(id, (list, deque, set, dict, defaultdict, OrderedDict)))
 _LONG = 8  # The length of a shorter container is not recorded.
 _OUTER_NODES = 200  # Containers are looked for among this many nodes nearest to a name.
 _MOST_NAMES = 12  # Each cell's record has the sizes of this many names.
-_JOINING = frozenset({"cat", "concat", "concatenate", "vstack", "hstack", "append"})
 _MOST_GROWTH_CELLS = 50
 NameOnDevice = tuple[str, str]
 
@@ -172,7 +174,7 @@ def record_names(
     for record in map(history.names.__getitem__, scan.only_used & history.names.keys()):
         record.uses_since_growth += record.used_in != cell
         record.used, record.used_in = history.tick, cell
-        record.loaded_from |= "load_state_dict" in scan.mentions.words
+    _record_copies(history, scan, cell)
     for name, value in sorted(old.items()):
         if value.serials and not _is_still(value, scan.namespace.get(name)):
             is_deleted = scan.namespace.get(name) is None
@@ -182,7 +184,7 @@ def record_names(
 
 
 def _record_use(history: History, scan: CellScan, name: str, value: NamedValue, cell: int | None) -> None:
-    record, words = history.names.get(name), scan.mentions.words
+    record = history.names.get(name)
     is_same = record is not None and _is_still(record.value, scan.namespace.get(name))
     is_new = scan.mentions.is_fresh(name) or not (is_same or name in scan.used)
     lengths = _lengths(scan, name, {} if record is None or is_new else record.lengths, cell)
@@ -191,7 +193,7 @@ def _record_use(history: History, scan: CellScan, name: str, value: NamedValue, 
         record = history.names[name] = NameHistory(value, history.tick, history.tick, cell, grew_in)
     elif cell and _has_grown(record, value, lengths, cell):
         record.grew_in = [*(each for each in record.grew_in[-_MOST_GROWTH_CELLS:] if each != cell), cell]
-        record.joins += not is_same and not _JOINING.isdisjoint(words)
+        record.parts = _measure_parts(scan, name, record.parts)
         record.uses_since_growth = 0
     elif record.value.serials - value.serials and name not in scan.unfinished:
         record.grew_in = []  # It drops buffers too, so its size is bounded.
@@ -202,15 +204,39 @@ def _record_use(history: History, scan: CellScan, name: str, value: NamedValue, 
         record.is_loop_variable = name in scan.mentions.loop_variables
     if not is_same:
         record.bound, record.bound_in = history.tick, cell
-    record.from_parameters |= is_new and not words.isdisjoint(("parameters", "named_parameters"))
+    record.bound_beside_a_drop |= is_new and scan.mentions.drops_a_value
     record.value, record.used, record.used_in = value, history.tick, cell
-    record.loaded_from |= name in scan.used and "load_state_dict" in words
+
+
+def _record_copies(history: History, scan: CellScan, cell: int | None) -> None:
+    records = {name: each for name, each in history.names.items() if each.used_in == cell}
+
+    def order(name: str) -> tuple[int, int]:
+        return records[name].bound, scan.mentions.first_write.get(name, -1)
+
+    read = {name: scan.namespace.get(name) for name in records if name in scan.used}
+    # If several models have the same values, the one that was bound last is the one that got them.
+    with_models = sorted((name for name in records if records[name].value.has_model), key=order)
+    for name, model in find_copies(read, {name: scan.namespace.get(name) for name in with_models}):
+        records[name].copy_of = model, cell
 
 
 def _has_grown(record: NameHistory, value: NamedValue, lengths: Lengths, cell: int) -> bool:
     if any(cell in cells for _, cells in lengths.values()):
         return True
     return value.nbytes > record.value.nbytes and not value.serials <= record.value.serials
+
+
+def _measure_parts(
+    scan: CellScan, name: str, before: dict[str, tuple[int, int]]
+) -> dict[str, tuple[int, int]]:
+    """What is rebuilt each time, as by `cat`, has only new buffers. Its length shows that it grows."""
+    found, imported = {}, libraries.imported()
+    for path, part, _ in estimate.parts(name, scan.namespace.get(name), scan.walk.boundaries, set()):
+        length = estimate.length(part) or libraries.first(each.length(part) for each in imported) or 0
+        old_length, times = before.get(path, (0, 0))
+        found[path] = length, times + (length > old_length) if length >= old_length else 0
+    return found
 
 
 def _lengths(scan: CellScan, name: str, before: Lengths, cell: int | None) -> Lengths:

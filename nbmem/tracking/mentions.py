@@ -9,6 +9,10 @@ from collections.abc import Iterable
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
+OWN_MAGICS = (
+    *("memclean", "memfit", "memguard", "memmark", "mempanel"),
+    *("memplot", "memreport", "memtrack", "memundo", "memwhy"),
+)
 
 
 class Mentions:
@@ -22,6 +26,7 @@ class Mentions:
         self.loop_variables: set[str] = set()
         self.words: set[str] = set()  # attributes and keyword arguments
         self.imported: set[str] = set()
+        self.drops_a_value = False  # It deletes or rebinds a name that it has bound itself.
         self._positions = itertools.count()
 
     def read(self, name: str) -> None:
@@ -53,6 +58,7 @@ class Mentions:
             if isinstance(node.ctx, ast.Load):
                 self.read(node.id)
             else:
+                self.drops_a_value |= node.id in self.first_write
                 self.first_write.setdefault(node.id, next(self._positions))
                 if isinstance(node.ctx, ast.Del):
                     self.deleted[node.id] = next(self._positions)
@@ -77,8 +83,8 @@ class Mentions:
         return list(ast.iter_child_nodes(node))
 
     def _note_magic(self, arguments: list[str]) -> None:
-        # Asking nbmem about a name is not using it, and the code of these magics arrives as a tree anyway.
-        if not arguments or arguments[0].startswith("mem") or arguments[0] in ("time", "capture", "xdel"):
+        # Asking nbmem about a name is not using it, and the code of the others arrives as a tree anyway.
+        if not arguments or arguments[0] in (*OWN_MAGICS, "time", "capture", "xdel"):
             return
         for word in _WORD.findall(" ".join(arguments[1:])):
             self.read(word)

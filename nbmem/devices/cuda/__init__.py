@@ -25,6 +25,11 @@ _OUT_OF_MEMORY = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|CU\w+_STATUS_ALLOC_FAILED|Allocation on device"
 )
 _MOST_EVENTS = 100_000  # about 10 MB, and a quarter of a second to read
+_OTHER_LIBRARIES = {
+    "jax": "JAX takes 75% of a GPU unless the kernel starts with `XLA_PYTHON_CLIENT_PREALLOCATE=false`.",
+    "tensorflow": "TensorFlow takes nearly all of a GPU unless the kernel starts with `TF_FORCE_GPU_ALLOW_GROWTH=true`.",
+    "cupy": "CuPy keeps what it has freed, until `cupy.get_default_memory_pool().free_all_blocks()`.",
+}
 _SIGNS = {"alloc": 1, "free_requested": -1}
 
 
@@ -134,6 +139,9 @@ class CudaLedger(Ledger):
         if allocated or not self.allocator:  # Where new tensors will land is the allocator's choice.
             return None
         return self.allocator.cached(buffer.address for buffer in freed)
+
+    def limit_other_libraries(self) -> str:
+        return " ".join(advice for module, advice in _OTHER_LIBRARIES.items() if module in sys.modules)
 
     def pinning_blocks(self) -> dict[int, int] | None:
         if not self.allocator:

@@ -46,6 +46,11 @@ class Torch(Library):
         shape = "x".join(str(n) for n in tensors.field(obj, "shape"))
         return f"{dtype} tensor {shape}" if shape else f"{dtype} scalar"
 
+    def length(self, obj: Any) -> int | None:
+        return (
+            int(tensors.field(obj, "numel")()) if models.is_tensor(obj) and tensors.is_strided(obj) else None
+        )
+
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
         if models.is_tensor(obj):
             return saving.tensor_recipe(obj)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import sys
 import weakref
 from collections import Counter
@@ -15,6 +16,7 @@ from nbmem.heap.walk import Walk
 from nbmem.libraries.torch.tensors import calibration, with_autograd
 
 _SAVED = "_raw_saved_"
+_LOSS = re.compile(r"Loss|CrossEntropy|^(Mean|Sum)Backward0")
 _SEGMENT = 1000  # The C stack has room to free this many nodes recursively. See `protect_deep_graphs`.
 _METADATA_KEY = "nbmem: frees a deep graph in stretches"
 _FREED_MESSAGE = "An nbmem cleanup freed the autograd graph of a tensor in this backward"
@@ -29,6 +31,11 @@ def sequence_number(node: Any) -> int:
 def leaf_of(node: Any) -> Any:
     """The tensor whose `.grad` an autograd node adds to, or None."""
     return node.variable if safe_access.type_name(node) == "AccumulateGrad" else None
+
+
+def is_loss(node: Any) -> bool:
+    """Whether an autograd node is of a loss function, or of a mean or sum over a whole tensor."""
+    return bool(_LOSS.search(safe_access.type_name(node)))
 
 
 def is_users_function(node: Any) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
-from nbmem.heap import frames, safe_access
+from nbmem.heap import frames, safe_access, slots
 from nbmem.heap.safe_access import is_instance
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -31,6 +32,10 @@ def is_optimizer(obj: object) -> bool:
 
 def is_scheduler(obj: object) -> bool:
     return is_instance(obj, "torch.optim.lr_scheduler", "LRScheduler")
+
+
+def is_training(module: object) -> bool:
+    return bool(safe_access.attribute(module, "training"))
 
 
 def table(obj: object, name: str) -> list[tuple[Any, Any]]:
@@ -72,6 +77,24 @@ def trained_by(optimizer: object) -> list[Any]:
     return [tensor for group in parameter_groups(optimizer) for tensor in group if is_tensor(tensor)]
 
 
+def optimizer_settings(optimizer: object) -> dict[str, Any] | None:
+    """The keyword arguments that make another like it, or None if they cannot be written as literals."""
+    classes = map(safe_access.class_vars, safe_access.class_mro(type(optimizer)))
+    constructor = next(names["__init__"] for names in classes if "__init__" in names)
+    if type(constructor) is not FunctionType:
+        return None
+    defaults, found = dict(table(optimizer, "defaults")), {}
+    for each in list(inspect.signature(constructor, follow_wrapped=False).parameters.values())[2:]:
+        if each.name in defaults:
+            if not slots.is_literal(value := defaults[each.name]):
+                return None
+            if each.name == "lr" or not slots.is_literal(each.default) or value != each.default:
+                found[each.name] = value
+        elif each.default is each.empty:
+            return None
+    return found
+
+
 def optimizer_state(optimizer: object) -> Iterator[tuple[Any, Any]]:
     """(parameter, one of its state tensors)."""
     for parameter, entry in table(optimizer, "state"):
@@ -84,6 +107,10 @@ def children(module: object) -> list[Any]:
     return [child for _, child in table(module, "_modules")]
 
 
+def is_forward_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_wrapped_call_impl"
+
+
 def forward_calls(frame: FrameType) -> list[FrameType]:
     """The calls of modules that `frame` is a part of, innermost first. Each has its module as `self`."""
-    return [each for each in frames.stack(frame) if each.f_code.co_name == "_wrapped_call_impl"]
+    return list(filter(is_forward_call, frames.stack(frame)))

@@ -1,4 +1,4 @@
-"""Optimizers' steps: how much RAM the next one needs, and how to leave things usable after a stop."""
+"""Optimizers' steps: when they happen, what RAM one needs, and how to leave things usable after a stop."""
 
 from __future__ import annotations
 
@@ -24,26 +24,25 @@ _COPIES = {
 _ONE_MORE_COPY = ("amsgrad", "centered", "momentum")  # options that add to the state
 
 
-class Steps:
-    """A hook that torch calls before the step of any optimizer. It keeps none of them alive."""
+class StepHook:
+    """A function that torch calls with any optimizer, before ("pre") or after ("post") its step."""
 
-    def __init__(self, before_step: Callable[[Any], None]) -> None:
-        self._before_step = before_step
+    def __init__(self, when: str, callback: Callable[[Any], None]) -> None:
+        self._when, self._callback = when, callback
         self._handle: Any = None
         self._compiler: Any = None
         self._uncompiled: Any = None
-        # By the id of an optimizer, the ids of its parameters that had no state before its latest step.
-        self._stateless: dict[int, set[int]] = {}
-        # By the id of an optimizer, the length of its state before its latest step, and that step's need.
-        self._latest: dict[int, tuple[int, int]] = {}
 
     def install(self) -> None:
-        table = safe_access.loaded("torch.optim.optimizer", "_global_optimizer_pre_hooks")
-        register = safe_access.loaded("torch.optim.optimizer", "register_optimizer_step_pre_hook")
+        """It does nothing if it is installed already, or if torch has not been imported."""
+        if self._handle is not None:
+            return
+        table = safe_access.loaded("torch.optim.optimizer", f"_global_optimizer_{self._when}_hooks")
+        register = safe_access.loaded("torch.optim.optimizer", f"register_optimizer_step_{self._when}_hook")
         # The main thread may be looping over other hooks, and would fail if another thread added one.
         is_safe = not table or threading.current_thread() is threading.main_thread()
         self._compiler = safe_access.loaded("torch", "compiler")
-        if self._handle is None and register and self._compiler and is_safe:
+        if register and self._compiler and is_safe:
             self._handle = register(self._hook)
 
     def remove(self) -> None:
@@ -55,8 +54,19 @@ class Steps:
         __tracebackhide__ = True
         if not self._compiler.is_compiling():
             # Under `torch.compile`, torch would otherwise try to compile each function that this calls.
-            self._uncompiled = self._uncompiled or self._compiler.disable(self._before_step)
+            self._uncompiled = self._uncompiled or self._compiler.disable(self._callback)
             self._uncompiled(optimizer)
+
+
+class Steps(StepHook):
+    """What the guard knows about each optimizer's latest step. It keeps none of them alive."""
+
+    def __init__(self, before_step: Callable[[Any], None]) -> None:
+        super().__init__("pre", before_step)
+        # By the id of an optimizer, the ids of its parameters that had no state before its latest step.
+        self._stateless: dict[int, set[int]] = {}
+        # By the id of an optimizer, the length of its state before its latest step, and that step's need.
+        self._latest: dict[int, tuple[int, int]] = {}
 
     def begin(self, optimizer: Any) -> int:
         """Note that a step starts. Returns at least how much RAM it needs, or 0 if that is unknown."""

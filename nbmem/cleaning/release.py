@@ -1,0 +1,72 @@
+"""How to free one given object, whoever holds it: for `%memclean` after `del`, and for what to do next."""
+
+from __future__ import annotations
+
+from nbmem import thresholds, wording
+from nbmem.actions import Action, code_of, cut_of, remedies
+from nbmem.actions.registry import DropLeftovers
+from nbmem.analysis import Snapshot
+from nbmem.heap import REMOVABLE, Kind, names
+from nbmem.heap.safe_access import CONTAINERS
+from nbmem.history import DroppedName
+from nbmem.libraries.torch.models import HOOK_TABLES
+from nbmem.rules import Diagnosis
+from nbmem.rules.registry import diagnose, list_actions
+
+_MOST_NAMES = 6
+_OF_A_WHOLE_CONTAINER = ("growing", "will-not-fit", "old-trials")  # Their actions take other items too.
+
+
+def diagnoses_about(snapshot: Snapshot, buffers: set[int]) -> list[Diagnosis]:
+    size = snapshot.heap.size
+    return [
+        each
+        for each in diagnose(snapshot)
+        if each.kind not in _OF_A_WHOLE_CONTAINER
+        and size(each.buffers & buffers) > thresholds.DROPPED_NAME_SHARE * size(each.buffers)
+    ]
+
+
+def narrow_action(snapshot: Snapshot, node: int | None, buffers: set[int]) -> Action | None:
+    """Let go of `node`, and leave the containers that have it. None if that would break or free nothing."""
+    if node is None or snapshot.is_partial or snapshot.is_part_of_a_model(node):
+        return None
+    if snapshot.module_tables(HOOK_TABLES) & snapshot.heap.above([node]):
+        return None
+    weights = snapshot.weights(node) if node in snapshot.modules else set()
+    action = remedies.retire(snapshot, {node}, weights).action()
+    freed = snapshot.dead_with_leftovers(cut_of(action.changes)) & buffers
+    diagnosis = Diagnosis("", "suspect", "", "", "", action, freed)
+    list_actions(snapshot, diagnosis)
+    is_most = 2 * snapshot.heap.size(freed) > snapshot.heap.size(buffers)
+    return action if is_most and action in diagnosis.actions else None
+
+
+def actions_for_deleted(snapshot: Snapshot, dropped: DroppedName) -> list[Action]:
+    buffers = snapshot.remains_of(dropped)
+    found = [each.actions[0] for each in diagnoses_about(snapshot, buffers) if each.actions]
+    if not found and (action := DropLeftovers.offer(snapshot, buffers)):
+        return [action]
+    return found or list(filter(None, [narrow_action(snapshot, snapshot.survivor_of(dropped), buffers)]))
+
+
+def by_removing_holders(snapshot: Snapshot, node: int | None, buffers: set[int]) -> str:
+    """A sentence that says how to free these buffers, where no finding does."""
+    heap = snapshot.heap
+    owners = [
+        each
+        for each in heap.owners_of(buffers if node is None else {*buffers, node})
+        if each.kind is not Kind.UNDO
+    ]
+    if not owners:
+        return "`%memclean` frees it." if buffers else ""
+    held_by = [snapshot.node_of(owner) for owner in owners]
+    has_container = any(each != node and snapshot.is_a(each, CONTAINERS) for each in held_by)
+    action = narrow_action(snapshot, node, buffers) if has_container else None
+    if action and (code := code_of(snapshot, action.changes)) and "\n" not in code:
+        return f"To free it, run `{code}`."
+    if others := [owner for owner in owners if owner.kind not in REMOVABLE]:
+        return f"To free it, {wording.code(names(others))} must let go of it, which `%memclean` cannot do."
+    if len(owners) > _MOST_NAMES:
+        return f"To free it, remove all {len(owners):,} holders, as with `%memclean {owners[0].name}`."
+    return f"To free it, remove {'its holder' if len(owners) == 1 else 'them'}: `%memclean {' '.join(names(owners))}`."

@@ -1,0 +1,307 @@
+"""The causes of an out-of-memory error. Each function returns None if its cause does not apply."""
+
+from __future__ import annotations
+
+import types
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from nbmem import thresholds, wording
+from nbmem.analysis import SAVED_FOR_BACKWARD
+from nbmem.analysis.holders import advice_if_partial
+from nbmem.cleaning.plan import make_plan
+from nbmem.heap import REMOVABLE, Kind, names
+from nbmem.heap.safe_access import is_a
+from nbmem.libraries.torch import models, tensors
+from nbmem.oom.failure import Failure
+from nbmem.records import Finding
+from nbmem.rules.graphs import count_passes
+from nbmem.rules.registry import diagnosis_for
+from nbmem.rules.superseded import models_by_variable
+from nbmem.wording import holding, size
+
+_MOST_NAMES = 6  # A command with more is hard to read.
+_SAMPLE = 9  # The paths of this many buffers are enough to tell which variable has most of them.
+
+
+class Cause(NamedTuple):
+    name: str
+    nbytes: int  # how much memory it explains
+    summary: str
+    advice: str
+
+
+def main_cause(failure: Failure) -> Cause:
+    """What the cell did itself counts from a third of the memory, and other causes from a third of that."""
+    request, share = failure.request.nbytes or 0, thresholds.CAUSE_SHARE
+    if request > failure.total > 0:
+        summary = f"The job is too large: this one request is more than all {size(failure.total)}."
+        advice = "No cleanup would be enough. Check the shapes in the failing line, or work in pieces."
+        return Cause("too-large", request, summary, advice)
+    least = max(failure.needed, share * failure.size(failure.own))
+    spare = [each for each in (earlier_error(failure), stale(failure), unused(failure)) if each]
+    others = filter(None, (other_process(failure), other_library(failure), fragmentation(failure)))
+    found = [each for each in spare if each.nbytes >= least][:1]  # The first costs the user least.
+    found += [each for each in others if each.nbytes >= least]
+    own = graphs(failure) or trials(failure) or own_leak(failure) or collection(failure)
+    found += [own] if own else []
+    largest_spare = max(spare, key=lambda each: each.nbytes, default=None)
+    return max(found, key=lambda each: each.nbytes, default=None) or too_large(failure, largest_spare)
+
+
+# What was in the way before the cell started
+
+
+def earlier_error(failure: Failure) -> Cause | None:
+    if not failure.earlier:
+        return None
+    nbytes, is_same_code = failure.earlier
+    summary = f"Stale memory: the previous error's traceback still held {size(nbytes)} while this cell ran."
+    outlook = failure.enough(nbytes)
+    if is_same_code:
+        outlook = "This code had run out of memory before that, though, so change it too."
+    return Cause("stale", nbytes, summary, f"Run `%memclean` before each new attempt. {outlook}")
+
+
+def _leaks(failure: Failure, are_own: bool) -> list[Finding]:
+    """The findings that are mostly about what this cell made, or those that are not. Largest first."""
+    found = []
+    for finding in failure.findings:
+        diagnosis = diagnosis_for(failure.snapshot, finding)
+        if diagnosis and finding.kind not in ("traceback", "will-not-fit"):
+            is_own = 2 * failure.size(diagnosis.buffers & failure.own) > finding.bytes
+            found += [finding] if is_own == are_own else []
+    return found
+
+
+def stale(failure: Failure) -> Cause | None:
+    if not (leaks := _leaks(failure, are_own=False)):
+        return None
+    nbytes, chosen = sum(each.bytes for each in leaks), [each for each in leaks if each.action]
+    advice = failure.cleanup(chosen[:_MOST_NAMES]) if leaks[0].action else leaks[0].advice
+    more = f" It is the largest of {len(leaks)} findings." if len(leaks) > 1 else ""
+    return Cause("stale", nbytes, f"Stale memory: {size(nbytes)}. {leaks[0].summary}{more}", advice)
+
+
+def unused(failure: Failure) -> Cause | None:
+    """The largest variables that the cell does not read, each with those that share its memory."""
+    heap = failure.snapshot.heap
+    in_use = (owner for owner in heap.owners if owner.kind not in REMOVABLE or owner.name in failure.reads)
+    busy = sum(heap.bits[owner] for owner in in_use if owner.kind is not Kind.UNDO)
+    sizes = Counter({m: failure.size(set(nodes) - failure.own) for m, nodes in heap.buffers_by_mask.items()})
+    free = Counter({mask: nbytes for mask, nbytes in sizes.items() if mask and not mask & busy})
+    chosen, nbytes = 0, 0
+    for mask, more in free.most_common():
+        is_minor = nbytes >= failure.needed and more < thresholds.CAUSE_SHARE * nbytes
+        if is_minor or more < max(1, failure.snapshot.threshold) or (chosen | mask).bit_count() > _MOST_NAMES:
+            break
+        chosen |= mask
+        nbytes = sum(each for other, each in free.items() if not other & ~chosen)
+    owners = [owner for owner in heap.owners_in(chosen) if owner.kind in (Kind.NAME, Kind.OUTPUT)]
+    if not owners or failure.snapshot.is_partial:
+        return None
+    found, them = names(owners), "them" if len(owners) > 1 else "it"
+    why = f"this cell does not use {them}"
+    if old := sorted(failure.snapshot.history.overwritten.intersection(found)):
+        why = f"the old {wording.code(old)} stays until the new one is complete"
+    advice = f"{failure.cleanup(found)} `%memundo` brings {them} back."
+    return Cause("unused", nbytes, f"{holding(found)} {size(nbytes)}, and {why}.", advice)
+
+
+def other_process(failure: Failure) -> Cause | None:
+    device, request, name = failure.device, failure.request, "Another process"
+    others = failure.limit.used - failure.used if failure.is_ram else device.other_processes
+    whose, advice = "other processes, often other notebooks' kernels", ""
+    if others is None and request.allocated is not None:  # The driver does not say, but the error does.
+        accounted = (request.free or 0) + request.allocated + (request.unallocated or 0)
+        others = failure.total - accounted - _largest_context(failure)
+        name, advice = "Not PyTorch", failure.ledger.limit_other_libraries()
+        whose = "other processes, or by another library in this kernel"
+    share = thresholds.OTHERS_SHARE_OF_RAM if failure.is_ram else thresholds.OTHERS_SHARE_OF_A_GPU
+    if not others or others < share * failure.total:
+        return None
+    ending = f"{failure.ledger.list_processes} lists the processes. End those that you do not need."
+    advice = f"{ending} {advice or failure.enough(others)}"
+    return Cause("other-process", others, f"{name}: {size(others)} is held by {whose}.", advice)
+
+
+def other_library(failure: Failure) -> Cause | None:
+    context = failure.device.context or 0
+    if context <= _largest_context(failure):
+        return None
+    summary = f"Another library in this kernel: {size(context)} was taken outside PyTorch's allocator."
+    advice = failure.ledger.limit_other_libraries() or "Free it through the library that took it."
+    return Cause("other-library", context - _largest_context(failure), summary, advice)
+
+
+def _largest_context(failure: Failure) -> int:
+    return min(thresholds.LARGEST_CONTEXT, failure.total // 3)
+
+
+def fragmentation(failure: Failure) -> Cause | None:
+    snapshot, ledger, in_pieces = failure.snapshot, failure.ledger, failure.request.unallocated or 0
+    heap, pinning = snapshot.heap, ledger.pinning_blocks()
+    # A forward pass that is too large always leaves some gaps as well.
+    if pinning is None or not failure.short_by or in_pieces < failure.used // (2 if failure.layers else 8):
+        return None
+    pinned_by: Counter[str] = Counter()
+    for node in failure.buffers - failure.own:
+        for owner in heap.owners_of([node]) if heap.buffers[node].address in pinning else ():
+            pinned_by[owner.name] += pinning[heap.buffers[node].address] * (owner.kind is Kind.NAME)
+    summary = f"Fragmentation: {size(in_pieces)} was free, but in no single piece that large."
+    found, advice = [name for name, _ in (+pinned_by).most_common(_MOST_NAMES)], ledger.prevent_fragmentation
+    if found and not snapshot.is_partial:
+        moved = make_plan(snapshot, found).buffers & failure.buffers
+        after = ledger.would_return([heap.buffers[node] for node in moved]) or 0
+        gain = after - (ledger.would_return(()) or 0) - heap.size(moved)
+        packs = f"`%memclean {' '.join(found)}`, then `%memundo`, packs what pins them together, and gains"
+        advice = (
+            f"{packs} about {size(max(0, gain))}. {failure.enough(gain - failure.size(failure.own))} {advice}"
+        )
+    return Cause("fragmentation", in_pieces, summary, advice)
+
+
+# What the cell piled up itself. Running it again unchanged would do the same.
+
+
+def _piled_up(failure: Failure, name: str, buffers: set[int], summary: str, advice: str) -> Cause | None:
+    """Its command takes the findings about `buffers`, or else the variable that has most of them."""
+    snapshot, nbytes = failure.snapshot, failure.size(buffers)
+    in_buffers = failure.size(failure.buffers)
+    if (
+        nbytes < thresholds.CAUSE_SHARE * max(1, in_buffers)
+        or nbytes < thresholds.SIGNIFICANT_SHARE * failure.used
+    ):
+        return None
+    diagnoses = ((each, diagnosis_for(snapshot, each)) for each in failure.findings if each.action)
+    targets: list[str | Finding] = [each for each, found in diagnoses if found and found.buffers & buffers]
+    mask = max(snapshot.heap.buffers_by_mask.items(), key=lambda pair: failure.size(buffers & set(pair[1])))[
+        0
+    ]
+    if name == "collection" or not targets:
+        targets = [owner.name for owner in snapshot.heap.owners_in(mask) if owner.kind is Kind.NAME]
+    return Cause(name, nbytes, summary, f"{advice} {failure.cleanup(targets, says_if_enough=False)}".strip())
+
+
+def _main_variable(failure: Failure, buffers: set[int]) -> tuple[str, float]:
+    """The variable that has most of these buffers, and about what share of their bytes."""
+    heap, ordered = failure.snapshot.heap, sorted(buffers)
+    found: Counter[str] = Counter()
+    for node in ordered[:: 1 + len(ordered) // _SAMPLE]:
+        found[failure.snapshot.paths.variable(node)] += heap.size([node])
+    return found.most_common(1)[0][0], max(found.values()) / max(1, found.total())
+
+
+def _with_role(failure: Failure, nodes: set[int], *roles: str) -> set[int]:
+    return {node for node in nodes if failure.snapshot.roles[node] in roles}
+
+
+def graphs(failure: Failure) -> Cause | None:
+    snapshot, saved = failure.snapshot, _with_role(failure, failure.own, SAVED_FOR_BACKWARD)
+    if not saved:
+        return None
+    passes = count_passes(snapshot, snapshot.graph_nodes & snapshot.heap.above(saved))
+    if passes.separate < thresholds.PASSES:
+        return None
+    summary = (
+        f"Autograd graphs are piling up: {_main_variable(failure, saved)[0]} keeps {size(failure.size(saved))} "
+        f"that {passes.separate:,} separate forward passes saved for backward."
+    )
+    return _piled_up(failure, "graphs", saved, summary, passes.remedies)
+
+
+def trials(failure: Failure) -> Cause | None:
+    """Models that have been trained. The layers of a model that is still being built have not."""
+    snapshot, heap = failure.snapshot, failure.snapshot.heap
+    with_state = (each for each in snapshot.optimizers if models.table(snapshot.objects[each], "state"))
+    stepped = set[int]().union(*map(snapshot.trained_by, with_state))
+
+    def is_trained(weights: set[int]) -> bool:
+        return bool(weights & stepped) or any(tensors.grad(snapshot.objects[n]) is not None for n in weights)
+
+    made = (node for node in snapshot.models if snapshot.buffers_of(snapshot.weights(node)) & failure.own)
+    groups = models_by_variable(snapshot, (node for node in made if is_trained(snapshot.weights(node))))
+    (variable, title), nodes = max(
+        groups.items(), key=lambda pair: len(pair[1]), default=(("", ""), set[int]())
+    )
+    if len(nodes) < thresholds.EARLIER_TRIALS:
+        return None
+    weights = set[int]().union(*map(snapshot.weights, nodes))
+    optimizers = {each for each in snapshot.optimizers if snapshot.trained_by(each) & weights}
+    buffers = heap.below(nodes | optimizers, avoid=snapshot.where(lambda o: is_a(o, type))) & failure.own
+    summary = (
+        f"Models are piling up: {variable} keeps {len(nodes)} trained {title} models, "
+        f"probably old trials, with {size(failure.size(buffers))}."
+    )
+    return _piled_up(failure, "trials", buffers, summary, "Let go of each trial when it ends.")
+
+
+def own_leak(failure: Failure) -> Cause | None:
+    for finding in _leaks(failure, are_own=True)[:1]:
+        if finding.kind != "graph" and (diagnosis := diagnosis_for(failure.snapshot, finding)):
+            summary = f"This cell keeps {size(finding.bytes)} that it may not need. {finding.summary}"
+            return _piled_up(failure, "own-leak", diagnosis.buffers, summary, "Change it to keep less.")
+    return None
+
+
+def collection(failure: Failure) -> Cause | None:
+    data = _with_role(failure, failure.own, "tensors", "arrays")
+    if failure.snapshot.heap.count(data) < thresholds.MANY_RESULTS:
+        return None
+    variable, share = _main_variable(failure, data)
+    summary = (
+        f"Results are piling up: {variable} holds most of the {size(failure.size(data))} that this cell made."
+    )
+    advice = "Keep less of each, or write them to disk as they come."
+    advice = advice if failure.is_ram else "Move each to RAM with `.cpu()`, or keep less of it."
+    return _piled_up(failure, "collection", data, summary, advice) if share > 1 / 2 else None
+
+
+# With no other cause
+
+
+def too_large(failure: Failure, spare: Cause | None) -> Cause:
+    """`spare` is the largest thing that could go, though it is not the main cause."""
+    snapshot, own = failure.snapshot, failure.size(failure.own)
+    in_weights = failure.size(_with_role(failure, failure.own, "weights", "gradients", "optimizer state"))
+    frames = map(snapshot.objects.__getitem__, snapshot.where(lambda obj: type(obj) is types.FrameType))
+    what, advice = "", "Keep less at once, or work in smaller pieces."
+    if failure.is_ram and 3 * (failure.device.workers or 0) > failure.used:
+        what = f": its worker processes hold {size(failure.device.workers)}"
+        advice = "Lower `num_workers` or `prefetch_factor`."
+    elif failure.layers and failure.layers[0].activations >= in_weights:
+        whole, *parts = failure.layers
+        what = f": it had saved {size(whole.activations)} of activations for backward"
+        if parts:
+            what += f", the most in `{max(parts, key=lambda each: each.activations).name}`"
+        passes = count_passes(snapshot, snapshot.graph_nodes)
+        advice = f"{_smaller_batch(failure)} If you are not training, use `torch.no_grad()`."
+        if passes.repeats >= thresholds.MANY_PASSES:
+            what += f", in one graph that goes through the same weights {passes.repeats:,} times"
+            advice = passes.remedies
+    elif 2 * in_weights > own:
+        what = f": it had made {size(in_weights)} of weights, gradients or optimizer state"
+        advice = "Use a smaller model, or a narrower dtype such as `torch.bfloat16`."
+    elif any(map(models.is_forward_call, frames)):
+        what, advice = " for one forward pass", _smaller_batch(failure)
+    if snapshot.is_partial:
+        more = f"The walk was partial, so leaks were not looked for. {advice_if_partial(snapshot)}"
+    elif spare and spare.nbytes >= thresholds.SIGNIFICANT_SHARE * failure.used:
+        more = f"{spare.summary} {spare.advice}"
+    else:
+        more = failure.cleanup()
+    return Cause("too-large", own, f"The job is too large{what}.", f"{advice}\n{more}".strip())
+
+
+def _smaller_batch(failure: Failure) -> str:
+    """The batch size is a variable of the cell's whose value is the first dimension of its tensors."""
+    snapshot, by_length = failure.snapshot, defaultdict[int, int](int)
+    for node in snapshot.tensors:
+        if tensors.is_strided(tensor := snapshot.objects[node]) and not models.is_parameter(tensor):
+            for length in tensors.field(tensor, "shape")[:1]:
+                by_length[length] += failure.size(snapshot.buffers_of([node]) & failure.own)
+    values = {name: snapshot.scope.namespace.get(name) for name in snapshot.history.touched}
+    found = [name for name, value in values.items() if type(value) is int and value > 1 and by_length[value]]
+    if len(found) == 1:
+        return f"To find the largest batch that fits, start the cell with `%%memfit {found[0]}`."
+    return "Use a smaller batch. `%%memfit NAME` finds the largest, if the variable NAME has its size."

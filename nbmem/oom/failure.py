@@ -1,0 +1,131 @@
+"""The figures of one failed allocation, and what a cleanup would do for the cell that failed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from nbmem import thresholds, wording
+from nbmem.analysis import Snapshot
+from nbmem.cleaning.plan import make_plan
+from nbmem.devices import FailedAllocation
+from nbmem.devices.host import process
+from nbmem.devices.host.limits import Limit
+from nbmem.heap import Cut, Kind, Owner, names
+from nbmem.libraries.torch import layers, models
+from nbmem.records import Device, Finding, Layer, Report
+from nbmem.wording import size
+
+_MINOR_ACTIVATIONS = 10  # Activations under 1/10 of the memory in use do not explain the error.
+_SLACK = 20 * wording.MIB  # Allocators round a request up by this much, and their errors round the figures.
+
+
+class EarlierError(NamedTuple):
+    nbytes: int  # that its traceback held
+    is_same_code: bool
+
+
+class Failure:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        report: Report,
+        request: FailedAllocation,
+        limit: Limit,
+        earlier: EarlierError | None,
+    ) -> None:
+        self.snapshot, self.request, self.limit, self.earlier = snapshot, request, limit, earlier
+        heap, history, device = snapshot.heap, snapshot.history, report.devices[request.device]
+        self.ledger, self.is_ram = snapshot.ledgers[device.name], device.name == "cpu"
+        self.device = device = _as_counted_by(limit, device) if self.is_ram else device
+        self.total = device.limit or 0
+        if self.is_ram:
+            self.used, free = (device.used or 0) + (device.workers or 0), limit.room
+        else:
+            self.used, free = request.allocated or device.live or 0, request.free or 0
+        self.findings = [f for f in report.findings if f.device == device.name and f.verdict != "cache"]
+        self.in_traceback = sum(each.bytes for each in self.findings if each.kind == "traceback")
+        self.buffers = {node for node, buffer in heap.buffers.items() if buffer.device == device.name}
+        # The cell makes these again when it is run again, so freeing them gains it nothing.
+        self.own = {node for node in self.buffers if snapshot.births[node].last == (history.cell or -1)}
+        self.reads = history.touched - history.overwritten
+        # If the request should have fitted, the figures omit a limit or a rounding, so all of it counts.
+        self.short_by = request.nbytes or 0
+        if self.short_by and self.short_by > free:
+            self.short_by -= free
+        factor = 1 if self.short_by else thresholds.UNKNOWN_REQUEST_FACTOR
+        self.needed = max(self.short_by + _SLACK, int(thresholds.SIGNIFICANT_SHARE * self.used * factor))
+
+    def size(self, nodes: Iterable[int]) -> int:
+        return self.snapshot.heap.size(self.buffers.intersection(nodes))
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """Those of the model whose graph has saved the most, unless that is a minor part."""
+        snapshot, heap, best = self.snapshot, self.snapshot.heap, list[Layer]()
+        in_graphs = heap.below(snapshot.graph_nodes)
+        for node in sorted(snapshot.models):
+            if heap.masks[node] and not in_graphs.isdisjoint(snapshot.weights(node)):
+                model = snapshot.objects[node]
+                named = [root.path for root in heap.roots_at.get(node, ()) if root.owner.kind is Kind.NAME]
+                title = named[0] if named else heap.title(node)
+                layer_of = layers.by_weights(heap, layers.layer_names(title, model))
+                saved = layers.saved_activations(heap, layer_of, models.state(model).values())
+                if saved.total() >= max(self.used // _MINOR_ACTIVATIONS, best[0].activations if best else 1):
+                    best = layers.rows(title, model, saved, is_training=True)
+        return tuple(best)
+
+    def cleanup(self, targets: Sequence[str | Finding] = (), says_if_enough: bool = True) -> str:
+        """Sentences with one command, which frees `targets` and what would be in the way of another run."""
+        snapshot, heap = self.snapshot, self.snapshot.heap
+        # A variable keeps its old value until the cell has made the new one.
+        owners = (Owner(Kind.NAME, name) for name in sorted(snapshot.history.overwritten))
+        large = (o for o in owners if self.size(self.own & set(snapshot.buffers_by_owner[o])) >= self.needed)
+        targets = list(dict.fromkeys([*targets, *names(large)])) if says_if_enough else list(targets)
+        is_safe = all(isinstance(each, Finding) and each.safe for each in targets)
+        plan = make_plan(snapshot, [] if is_safe else targets, undo=False)
+        freed, words = plan.buffers, [each if isinstance(each, str) else str(each.number) for each in targets]
+        traceback = [owner for owner in heap.owners if owner.kind is Kind.TRACEBACK]
+        with_traceback = freed | heap.freed(Cut.join(plan.cut(), heap.cut_of(traceback)))
+        if not is_safe and self.size(with_traceback - freed) >= max(1, snapshot.threshold):
+            freed, words = with_traceback, [*words, *names(traceback)]
+        if not self.size(freed):
+            return ""
+        command = " ".join(["%memclean", *([] if is_safe else words)])
+        text = f"`{command}` frees {size(self.size(freed) - plan.allocates[self.device.name])}"
+        if not targets or not says_if_enough:
+            return f"{text}, for another try."
+        if removed := sorted(self.reads.intersection(root.path for root in plan.cut().roots)):
+            return f"{text}. This cell uses {wording.code(removed)}, so make a new one first."
+        return f"{text}. {self.enough(self._gain(freed) - plan.allocates[self.device.name])}"
+
+    def _gain(self, freed: set[int]) -> int:
+        """How much more room the cell has when it comes to the same request again."""
+        buffers = self.snapshot.heap.buffers
+        gain = self.size(freed) - self.size(self.own)
+        if self.is_ram:
+            return gain
+        # A block is no use to a larger request unless its whole segment is free.
+        own, both = (
+            [buffers[node] for node in nodes & self.buffers] for nodes in (self.own, self.own | freed)
+        )
+        before, after = self.ledger.would_return(own), self.ledger.would_return(both)
+        return gain if before is None or after is None else min(gain, after - before)
+
+    def enough(self, nbytes: int) -> str:
+        if not self.short_by:
+            return "That gives the job more room; how much more it needs is not known."
+        if nbytes < self.short_by:
+            return f"That would not be enough: the request was {size(self.short_by)} short."
+        if nbytes < self.needed:
+            return "That may cover this one request, but hardly the next."
+        return f"That would be enough for this request, which was {size(self.short_by)} short."
+
+
+def _as_counted_by(limit: Limit, ram: Device) -> Device:
+    """RAM as the limit that was hit counts it: without the pages of files."""
+    in_files = max(0, (ram.used or 0) - process.anonymous())
+    rest = max(0, (ram.unattributed or 0) - in_files)
+    return replace(ram, limit=limit.total, used=(ram.used or 0) - in_files, unattributed=rest)
