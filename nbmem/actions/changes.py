@@ -194,9 +194,12 @@ def make_independent(
     loses = "" if tensors.grad_fn(tensor) is None else GRAPHS
     calls = (".detach()" if loses else "") + (f".to('{device}')" if device else ".clone()" * copy_values)
     lines = partial(code.replace, snapshot, node, lambda old: old + (calls or ".detach()"))
+    change: Change | None
     if base is None and not copy_values:
         cut = Cut.of_edges((node, link) for link in links)
-        return Change(cut, lambda: then(tensors.field(tensor, "detach_")()), loses=loses, code=lines)
+        change = Change(cut, lambda: then(tensors.field(tensor, "detach_")()), loses=loses)
+        change.code = lambda: lines() or code.on(snapshot, node, "{0}.detach_()")
+        return change
 
     def make() -> Any:
         detached = tensors.field(tensor, "detach")()
@@ -206,7 +209,7 @@ def make_independent(
 
     if tensors.can_swap(tensor):  # It keeps its identity, so this works inside tuples and closures too.
         cut = Cut.of_edges((node, kid) for kid in links | (storages if copy_values else set()))
-        change: Change | None = Change(cut, lambda: tensors.swap(tensor, make()))
+        change = Change(cut, lambda: tensors.swap(tensor, make()))
     else:
         change = replace(snapshot, node, make, () if copy_values else storages)
     if change:

@@ -59,14 +59,13 @@ def on(snapshot: Snapshot, node: int, template: str) -> Lines:
 
 
 def replace(snapshot: Snapshot, node: int, value: Callable[[str], str]) -> Lines:
-    """Assign to every place where the user has `node`. `value` gets the expression for the old value."""
+    """Assign to every place that has `node`. `value` gets the expression for the old value."""
     heap = snapshot.heap
-    names = [variable(root.path) for root in heap.roots_at.get(node, ()) if root.owner.kind in USER]
-    parents = (
-        parent
-        for parent in sorted(set(heap.parents[node]))
-        if snapshot.is_named(parent) and parent not in snapshot.graph_nodes
-    )
+    roots = heap.roots_at.get(node, ())
+    if any(root.owner.kind not in USER for root in roots):
+        return None
+    names = [variable(root.path) for root in roots]
+    parents = (p for p in sorted(set(heap.parents[node]) - snapshot.graph_nodes) if heap.masks[p])
     inside = (assign(snapshot, p, node, value) for p in parents if not snapshot.is_view_edge(p, node))
     return together([[f"{name} = {value(name)}" for name in names], *inside]) or None
 

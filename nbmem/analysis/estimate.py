@@ -15,6 +15,7 @@ from nbmem.analysis.scan import Scope
 from nbmem.heap import frames, safe_access, slots
 from nbmem.heap.walk import Walk
 from nbmem.libraries import numpy as arrays
+from nbmem.libraries import registry as libraries
 from nbmem.libraries import stdlib
 from nbmem.libraries.torch import models, tensors
 
@@ -137,14 +138,22 @@ class SizeEstimator:
             self._new_python_bytes += sys.getsizeof(obj) if can_ask else _OTHER_OBJECT_BYTES
 
 
-def parts(name: str, value: Any, boundaries: set[int], seen: set[int]) -> list[tuple[str, Any, int | None]]:
-    """(path, object, capacity) for a variable, and for the containers near its surface that have items."""
+def parts(
+    name: str, value: Any, boundaries: set[int], seen: set[int], with_data: bool = False
+) -> list[tuple[str, Any, int | None]]:
+    """(path, object, capacity) for a variable, and for the containers near its surface that have items.
+
+    `with_data` adds the tensors, arrays and tables there.
+    """
     found, level = [], [(name, value, None)]
+    measure = any_length if with_data else length
     for depth in range(_DEPTH + 1):
         level = [each for each in level if id(each[1]) not in seen and id(each[1]) not in boundaries]
         seen.update(id(each[1]) for each in level)
         found += [
-            (path, obj, stdlib.capacity(obj, owner)) for path, obj, owner in level if not depth or length(obj)
+            (path, obj, stdlib.capacity(obj, owner))
+            for path, obj, owner in level
+            if not depth or measure(obj)
         ]
         level = [
             (path + step, member, obj)
@@ -160,6 +169,11 @@ def length(obj: object) -> int | None:
     """How many items a built-in container has."""
     base = _base(obj)
     return base and int(base.__len__(obj))
+
+
+def any_length(obj: object) -> int:
+    """Like `length`, but for the libraries' data too."""
+    return length(obj) or libraries.first(each.length(obj) for each in libraries.imported()) or 0
 
 
 def _base(obj: object) -> Any:

@@ -139,7 +139,7 @@ def what_is_left(plan: Plan, snapshot: Snapshot) -> list[str]:
     findings = sorted((f for each in left for f in findings_of(snapshot, each)), key=lambda f: -f.bytes)
     notes = []
     for finding in findings[:_MOST_LEFT]:
-        start = f"Left alone: a {finding.verdict} of {size(finding.bytes)}."
+        start = f"{size(finding.bytes)} is still {'leaked' if finding.verdict == 'leak' else 'probably unwanted'}."
         if finding.action:
             loses = "" if finding.action.lossless else " (cannot be undone)"
             number = snapshot.history.shown.add(finding)

@@ -63,10 +63,10 @@ def by_removing_holders(snapshot: Snapshot, node: int | None, buffers: set[int])
     held_by = [snapshot.node_of(owner) for owner in owners]
     has_container = any(each != node and snapshot.is_a(each, CONTAINERS) for each in held_by)
     action = narrow_action(snapshot, node, buffers) if has_container else None
-    if action and (code := code_of(snapshot, action.changes)) and "\n" not in code:
-        return f"To free it, run `{code}`."
+    if action and (code := code_of(snapshot, action.changes)) and "for " not in code:
+        return f"To free it, run `{'; '.join(code.splitlines())}`."
     if others := [owner for owner in owners if owner.kind not in REMOVABLE]:
         return f"To free it, {wording.code(names(others))} must let go of it, which `%memclean` cannot do."
     if len(owners) > _MOST_NAMES:
         return f"To free it, remove all {len(owners):,} holders, as with `%memclean {owners[0].name}`."
-    return f"To free it, remove {'its holder' if len(owners) == 1 else 'them'}: `%memclean {' '.join(names(owners))}`."
+    return f"To free it: `%memclean {' '.join(names(owners))}`"

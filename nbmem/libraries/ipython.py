@@ -13,7 +13,7 @@ from typing import Any
 
 from nbmem import wording
 from nbmem.heap import Entry, Kind, Owner, Reader, safe_access
-from nbmem.heap.slots import Slot, key_step
+from nbmem.heap.slots import Slot
 from nbmem.heap.walk import IGNORED
 from nbmem.libraries import Library, RegistryAdvice
 
@@ -34,9 +34,9 @@ class IPython(Library):
         yield from _traceback(shell)
         if shell is not None:
             yield from _history(shell)
-            for file, variables in _scripts(shell).items():
+            for position, (file, variables) in enumerate(_scripts(shell).items()):
                 owner = Owner(Kind.SCRIPT, f"%run {file}")
-                prefix = f"{_SHELL}._main_mod_cache{key_step(file)}"
+                prefix = f"list({_SHELL}._main_mod_cache.values())[{position}]"
                 for name in list(variables):
                     yield Entry(owner, f"{prefix}.{name}", Slot(variables, name))
 

@@ -32,17 +32,13 @@ class Cause(NamedTuple):
 
 
 def main_cause(failure: Failure) -> Cause:
-    """What the cell did itself counts from a third of the memory, and other causes from a third of that."""
-    request, share = failure.request.nbytes or 0, thresholds.CAUSE_SHARE
-    if request > failure.total > 0:
-        summary = f"The job is too large: this one request is more than all {size(failure.total)}."
-        advice = "No cleanup would be enough. Check the shapes in the failing line, or work in pieces."
-        return Cause("too-large", request, summary, advice)
-    least = max(failure.needed, share * failure.size(failure.own))
+    """A cause from outside the cell only counts if it is as large as what the cell needed."""
+    if (failure.request.nbytes or 0) > failure.total > 0:
+        return too_large(failure, None)
     spare = [each for each in (earlier_error(failure), stale(failure), unused(failure)) if each]
     others = filter(None, (other_process(failure), other_library(failure), fragmentation(failure)))
-    found = [each for each in spare if each.nbytes >= least][:1]  # The first costs the user least.
-    found += [each for each in others if each.nbytes >= least]
+    found = [each for each in spare if each.nbytes >= failure.needed][:1]  # The first costs the user least.
+    found += [each for each in others if each.nbytes >= failure.needed]
     own = graphs(failure) or trials(failure) or own_leak(failure) or collection(failure)
     found += [own] if own else []
     largest_spare = max(spare, key=lambda each: each.nbytes, default=None)
@@ -129,7 +125,10 @@ def other_library(failure: Failure) -> Cause | None:
     context = failure.device.context or 0
     if context <= _largest_context(failure):
         return None
-    summary = f"Another library in this kernel: {size(context)} was taken outside PyTorch's allocator."
+    summary = (
+        f"Another library in this kernel: {size(context)} was taken outside PyTorch's allocator, "
+        "as JAX, TensorFlow and CuPy do."
+    )
     advice = failure.ledger.limit_other_libraries() or "Free it through the library that took it."
     return Cause("other-library", context - _largest_context(failure), summary, advice)
 
@@ -155,9 +154,7 @@ def fragmentation(failure: Failure) -> Cause | None:
         after = ledger.would_return([heap.buffers[node] for node in moved]) or 0
         gain = after - (ledger.would_return(()) or 0) - heap.size(moved)
         packs = f"`%memclean {' '.join(found)}`, then `%memundo`, packs what pins them together, and gains"
-        advice = (
-            f"{packs} about {size(max(0, gain))}. {failure.enough(gain - failure.size(failure.own))} {advice}"
-        )
+        advice = f"{packs} about {size(max(0, gain))}. {failure.enough(gain, gain - failure.size(failure.own))} {advice}"
     return Cause("fragmentation", in_pieces, summary, advice)
 
 
@@ -180,7 +177,7 @@ def _piled_up(failure: Failure, name: str, buffers: set[int], summary: str, advi
     ]
     if name == "collection" or not targets:
         targets = [owner.name for owner in snapshot.heap.owners_in(mask) if owner.kind is Kind.NAME]
-    return Cause(name, nbytes, summary, f"{advice} {failure.cleanup(targets, says_if_enough=False)}".strip())
+    return Cause(name, nbytes, summary, f"{advice}\n{failure.before_another_try(targets)}".strip())
 
 
 def _main_variable(failure: Failure, buffers: set[int]) -> tuple[str, float]:
@@ -249,9 +246,7 @@ def collection(failure: Failure) -> Cause | None:
     if failure.snapshot.heap.count(data) < thresholds.MANY_RESULTS:
         return None
     variable, share = _main_variable(failure, data)
-    summary = (
-        f"Results are piling up: {variable} holds most of the {size(failure.size(data))} that this cell made."
-    )
+    summary = f"Results are piling up: {variable} has most of this cell's {size(failure.size(data))}."
     advice = "Keep less of each, or write them to disk as they come."
     advice = advice if failure.is_ram else "Move each to RAM with `.cpu()`, or keep less of it."
     return _piled_up(failure, "collection", data, summary, advice) if share > 1 / 2 else None
@@ -262,10 +257,11 @@ def collection(failure: Failure) -> Cause | None:
 
 def too_large(failure: Failure, spare: Cause | None) -> Cause:
     """`spare` is the largest thing that could go, though it is not the main cause."""
-    snapshot, own = failure.snapshot, failure.size(failure.own)
+    snapshot, own = failure.snapshot, failure.taken
     in_weights = failure.size(_with_role(failure, failure.own, "weights", "gradients", "optimizer state"))
     frames = map(snapshot.objects.__getitem__, snapshot.where(lambda obj: type(obj) is types.FrameType))
-    what, advice = "", "Keep less at once, or work in smaller pieces."
+    what = f": it had taken {size(failure.taken)} itself" if 3 * failure.taken > failure.used else ""
+    advice = "Keep less at once: use a narrower dtype, or work in smaller pieces."
     if failure.is_ram and 3 * (failure.device.workers or 0) > failure.used:
         what = f": its worker processes hold {size(failure.device.workers)}"
         advice = "Lower `num_workers` or `prefetch_factor`."
@@ -284,12 +280,15 @@ def too_large(failure: Failure, spare: Cause | None) -> Cause:
         advice = "Use a smaller model, or a narrower dtype such as `torch.bfloat16`."
     elif any(map(models.is_forward_call, frames)):
         what, advice = " for one forward pass", _smaller_batch(failure)
+    if (failure.request.nbytes or 0) > failure.total > 0:
+        what = f": this one request is more than all {size(failure.total)}"
+        advice = f"No cleanup would be enough. Check the shapes in the failing line. {advice}"
     if snapshot.is_partial:
         more = f"The walk was partial, so leaks were not looked for. {advice_if_partial(snapshot)}"
     elif spare and spare.nbytes >= thresholds.SIGNIFICANT_SHARE * failure.used:
-        more = f"{spare.summary} {spare.advice}"
+        more = f"Also: {spare.summary} {spare.advice}"
     else:
-        more = failure.cleanup()
+        more = failure.before_another_try()
     return Cause("too-large", own, f"The job is too large{what}.", f"{advice}\n{more}".strip())
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbmem import thresholds, wording
 from nbmem.analysis import Snapshot
-from nbmem.cleaning.plan import make_plan
+from nbmem.cleaning.plan import Plan, make_plan
 from nbmem.devices import FailedAllocation
 from nbmem.devices.host import process
 from nbmem.devices.host.limits import Limit
@@ -50,13 +50,19 @@ class Failure:
         self.buffers = {node for node, buffer in heap.buffers.items() if buffer.device == device.name}
         # The cell makes these again when it is run again, so freeing them gains it nothing.
         self.own = {node for node in self.buffers if snapshot.births[node].last == (history.cell or -1)}
+        # Much of what it had taken may have been freed as the error unwound its calls.
+        run = history.cells[-1] if history.cells else None
+        start, peak = (run.start.get(device.name, 0), run.peak.get(device.name, 0)) if run else (0, 0)
+        self.taken = max(self.size(self.own), request.allocated - start if request.allocated else peak)
         self.reads = history.touched - history.overwritten
         # If the request should have fitted, the figures omit a limit or a rounding, so all of it counts.
         self.short_by = request.nbytes or 0
         if self.short_by and self.short_by > free:
             self.short_by -= free
         factor = 1 if self.short_by else thresholds.UNKNOWN_REQUEST_FACTOR
-        self.needed = max(self.short_by + _SLACK, int(thresholds.SIGNIFICANT_SHARE * self.used * factor))
+        significant = thresholds.SIGNIFICANT_SHARE * self.used * factor
+        # Less than this explains little, and the next request would fail too.
+        self.needed = max(self.short_by + _SLACK, significant, thresholds.CAUSE_SHARE * self.taken)
 
     def size(self, nodes: Iterable[int]) -> int:
         return self.snapshot.heap.size(self.buffers.intersection(nodes))
@@ -77,50 +83,63 @@ class Failure:
                     best = layers.rows(title, model, saved, is_training=True)
         return tuple(best)
 
-    def cleanup(self, targets: Sequence[str | Finding] = (), says_if_enough: bool = True) -> str:
-        """Sentences with one command, which frees `targets` and what would be in the way of another run."""
-        snapshot, heap = self.snapshot, self.snapshot.heap
-        # A variable keeps its old value until the cell has made the new one.
-        owners = (Owner(Kind.NAME, name) for name in sorted(snapshot.history.overwritten))
-        large = (o for o in owners if self.size(self.own & set(snapshot.buffers_by_owner[o])) >= self.needed)
-        targets = list(dict.fromkeys([*targets, *names(large)])) if says_if_enough else list(targets)
-        is_safe = all(isinstance(each, Finding) and each.safe for each in targets)
-        plan = make_plan(snapshot, [] if is_safe else targets, undo=False)
-        freed, words = plan.buffers, [each if isinstance(each, str) else str(each.number) for each in targets]
-        traceback = [owner for owner in heap.owners if owner.kind is Kind.TRACEBACK]
-        with_traceback = freed | heap.freed(Cut.join(plan.cut(), heap.cut_of(traceback)))
-        if not is_safe and self.size(with_traceback - freed) >= max(1, snapshot.threshold):
-            freed, words = with_traceback, [*words, *names(traceback)]
-        if not self.size(freed):
-            return ""
-        command = " ".join(["%memclean", *([] if is_safe else words)])
-        text = f"`{command}` frees {size(self.size(freed) - plan.allocates[self.device.name])}"
-        if not targets or not says_if_enough:
-            return f"{text}, for another try."
+    def cleanup(self, targets: Sequence[str | Finding]) -> str:
+        """The command that frees `targets`, and whether the same cell then gets further."""
+        command, plan, freed = self._plan([*targets, *self._in_the_way()])
+        copies = plan.allocates[self.device.name]
+        text = f"`{command}` frees {size(self.size(freed) - copies)}."
         if removed := sorted(self.reads.intersection(root.path for root in plan.cut().roots)):
-            return f"{text}. This cell uses {wording.code(removed)}, so make a new one first."
-        return f"{text}. {self.enough(self._gain(freed) - plan.allocates[self.device.name])}"
+            return f"{text} This cell uses {wording.code(removed)}, so make a new one first."
+        return f"{text} {self.enough(self.size(freed - self.own) - copies, self._sure_gain(freed) - copies)}"
 
-    def _gain(self, freed: set[int]) -> int:
-        """How much more room the cell has when it comes to the same request again."""
-        buffers = self.snapshot.heap.buffers
-        gain = self.size(freed) - self.size(self.own)
+    def before_another_try(self, targets: Sequence[str | Finding] = ()) -> str:
+        """The command that frees what the cell has left behind, if that is anything."""
+        command, plan, freed = self._plan(targets or self._in_the_way())
+        nbytes = self.size(freed) - plan.allocates[self.device.name]
+        return f"Before another try, `{command}` frees {size(nbytes)}." if nbytes > 0 else ""
+
+    def _in_the_way(self) -> list[str]:
+        """The large variables that the cell made. Each would keep its value until another run replaces it."""
+        snapshot = self.snapshot
+        owners = (Owner(Kind.NAME, name) for name in sorted(snapshot.history.overwritten))
+        sizes = {owner.name: self.size(self.own & set(snapshot.buffers_by_owner[owner])) for owner in owners}
+        return [name for name, nbytes in sizes.items() if nbytes >= thresholds.SIGNIFICANT_SHARE * self.used]
+
+    def _plan(self, targets: Sequence[str | Finding]) -> tuple[str, Plan, set[int]]:
+        """A command, its plan, and the buffers that it frees. It drops this error's traceback too."""
+        snapshot, heap, targets = self.snapshot, self.snapshot.heap, list(dict.fromkeys(targets))
+        if all(isinstance(each, Finding) and each.safe for each in targets):
+            plan = make_plan(snapshot, [], undo=False)
+            return "%memclean", plan, plan.buffers
+        plan = make_plan(snapshot, targets, undo=False)
+        words = [each if isinstance(each, str) else str(each.number) for each in targets]
+        traceback = [owner for owner in heap.owners if owner.kind is Kind.TRACEBACK]
+        more = heap.freed(Cut.join(plan.cut(), heap.cut_of(traceback))) - plan.buffers
+        if self.size(more) < max(1, snapshot.threshold):
+            more, traceback = set(), []
+        return " ".join(["%memclean", *words, *names(traceback)]), plan, plan.buffers | more
+
+    def _sure_gain(self, freed: set[int]) -> int:
+        """The least room that the cell has gained when it comes to the same request again."""
+        buffers, roles = self.snapshot.heap.buffers, self.snapshot.roles
+        # What it leaves behind may be there twice. Weights that it has moved to the device will not.
+        left = (node for node in self.own - freed if roles[node] != "weights")
+        gain = self.size(freed - self.own) - self.size(left)
         if self.is_ram:
             return gain
         # A block is no use to a larger request unless its whole segment is free.
-        own, both = (
-            [buffers[node] for node in nodes & self.buffers] for nodes in (self.own, self.own | freed)
-        )
+        own, both = ([buffers[n] for n in nodes & self.buffers] for nodes in (self.own, self.own | freed))
         before, after = self.ledger.would_return(own), self.ledger.would_return(both)
         return gain if before is None or after is None else min(gain, after - before)
 
-    def enough(self, nbytes: int) -> str:
+    def enough(self, nbytes: int, sure: int | None = None) -> str:
+        """Whether `nbytes` more would do. The cell is only `sure` to gain a part of them."""
         if not self.short_by:
             return "That gives the job more room; how much more it needs is not known."
         if nbytes < self.short_by:
             return f"That would not be enough: the request was {size(self.short_by)} short."
-        if nbytes < self.needed:
-            return "That may cover this one request, but hardly the next."
+        if (nbytes if sure is None else sure) < self.needed:
+            return f"The request was {size(self.short_by)} short, so that may not get the cell much further."
         return f"That would be enough for this request, which was {size(self.short_by)} short."
 
 

@@ -138,7 +138,7 @@ def _judge(snapshot: Snapshot, results: list[int], buffers: set[int], passes: Pa
         return "suspect", f"It has been waiting since {f'cell {newest}' if newest else 'nbmem was loaded'}."
     sources = [n for n in snapshot.named(snapshot.models) if snapshot.weights(n) & weights]
     is_eval = sources and not any(models.is_training(snapshot.objects[model]) for model in sources)
-    if is_eval and not has_input and snapshot.trained.isdisjoint(weights):
+    if is_eval and not (has_input or passes.are_losses) and snapshot.trained.isdisjoint(weights):
         name = snapshot.paths.to(sources[0])
         return "suspect", f"`{name}` is in eval mode and has no optimizer, so a backward is unlikely."
     return "", ""

@@ -29,7 +29,7 @@ def find_growing(snapshot: Snapshot) -> Iterator[Diagnosis]:
         if len(usage.grew_in) < thresholds.GROWING_CELLS or is_dataset or owner not in snapshot.heap.bits:
             continue
         root, heap = snapshot.node_of(owner), snapshot.heap
-        parts = estimate.parts(name, snapshot.objects[root], heap.boundaries, set())
+        parts = estimate.parts(name, snapshot.objects[root], heap.boundaries, set(), with_data=True)
         times = thresholds.GROWING_CELLS
         longer = snapshot.nodes(part for path, part, _ in parts if usage.parts.get(path, (0, 0))[1] >= times)
         if not (nodes := list(_growing_parts(snapshot, root, longer))):
@@ -86,8 +86,7 @@ def _growing_parts(snapshot: Snapshot, root: int, longer: set[int]) -> Iterator[
                 and all(type(key) is str for key in dict.keys(obj))
             )
             cells |= snapshot.cells_that_added_to([node])
-            is_rebuilt = node in longer and len(cells) == 1
-            if (len(cells) >= thresholds.GROWING_CELLS or is_rebuilt) and not is_named_by_hand:
+            if (len(cells) >= thresholds.GROWING_CELLS or node in longer) and not is_named_by_hand:
                 yield node
                 continue
         waiting += [item for item in items if item not in seen]

@@ -112,7 +112,7 @@ def find_script_globals(snapshot: Snapshot) -> Iterator[Diagnosis]:
             kind="script",
             verdict="leak",
             subject=owner.name,
-            summary="`%run` keeps its own copy of a script's variables, "
+            summary=f"`{owner.name}` keeps its own copy of the script's variables, "
             f"and that still has {wording.code(variables)}.{snapshot.dropped_note(buffers)}",
             advice="`%run -i` keeps no copy.",
             action=Action(label, list(map(changes.drop_root, stale))),

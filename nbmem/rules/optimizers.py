@@ -103,8 +103,9 @@ def _stepped_in_vain(snapshot: Snapshot, optimizer: int, weights: set[int], sinc
     if not weights or any(snapshot.trained_by(each) & weights for each in others):
         return None
     # Within one cell the order is unknown, but only training gives the new weights their gradients.
-    has_gradients = any(tensors.grad(objects[node]) is not None for node in weights)
-    return cell if cell > (since or 0) or (cell == since and has_gradients) else None
+    gradients = snapshot.buffers_of(snapshot.nodes(tensors.grad(objects[node]) for node in weights))
+    has_trained = any(snapshot.births[each].last == cell for each in gradients)
+    return cell if cell > (since or 0) or (cell == since and has_trained) else None
 
 
 def _new_optimizer(snapshot: Snapshot, node: int, model: int) -> str | None:

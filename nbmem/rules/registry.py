@@ -166,9 +166,10 @@ def list_actions(snapshot: Snapshot, diagnosis: Diagnosis) -> None:
     if own and (node := _library_object_edited(snapshot, own.changes)) is not None:
         own = _through_its_library(snapshot, diagnosis, node, cut_of(own.changes))
     if own and own.changes:
-        drops = drop_leftovers(snapshot, buffers)
+        still_held = buffers - heap.dead_after(cut_of(own.changes))
+        drops = drop_leftovers(snapshot, still_held)
         own.changes += drops
-        others = [o.name for o in heap.owners_of(buffers) if o.kind in (Kind.OUTPUT, Kind.TRACEBACK)]
+        others = [o.name for o in heap.owners_of(still_held) if o.kind in (Kind.OUTPUT, Kind.TRACEBACK)]
         if others:
             diagnosis.summary += f" {holding(others)} it too."
             own.label += f", and drop {wording.listing(others, 3)}"
@@ -188,7 +189,7 @@ def _through_its_library(snapshot: Snapshot, diagnosis: Diagnosis, node: int, cu
     """In place of an edit inside a library's object. The action is empty unless the library has a method."""
     methods = (each.emptying_method(snapshot.objects[node]) for each in libraries.imported())
     if method := libraries.first(methods):
-        diagnosis.advice = f"Call its `{method}()` after each round."
+        diagnosis.advice = "Do that after each round, too."
         made = call_method(snapshot, node, method, cut, "what it has collected")
         return Action(f"Call {snapshot.paths.to(node)}.{method}()", [made])
     whole = wording.code(snapshot.names_of([node])) or "the whole"

@@ -17,7 +17,6 @@ from nbmem.heap import Extent, safe_access
 from nbmem.heap.walk import Walk, reach
 from nbmem.history import Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
 from nbmem.libraries import ipython
-from nbmem.libraries import registry as libraries
 from nbmem.libraries.torch import models
 from nbmem.records import NO_NAME
 from nbmem.tracking.copies import find_copies
@@ -231,9 +230,9 @@ def _measure_parts(
     scan: CellScan, name: str, before: dict[str, tuple[int, int]]
 ) -> dict[str, tuple[int, int]]:
     """What is rebuilt each time, as by `cat`, has only new buffers. Its length shows that it grows."""
-    found, imported = {}, libraries.imported()
-    for path, part, _ in estimate.parts(name, scan.namespace.get(name), scan.walk.boundaries, set()):
-        length = estimate.length(part) or libraries.first(each.length(part) for each in imported) or 0
+    found, value = {}, scan.namespace.get(name)
+    for path, part, _ in estimate.parts(name, value, scan.walk.boundaries, set(), with_data=True):
+        length = estimate.any_length(part)
         old_length, times = before.get(path, (0, 0))
         found[path] = length, times + (length > old_length) if length >= old_length else 0
     return found

@@ -1,6 +1,7 @@
 """Out of memory on a 1 GiB device. Always on cudasim, since a GPU's size cannot be ordered."""
 
 import re
+import textwrap
 
 import pytest
 
@@ -66,25 +67,26 @@ def explained(notebook, code):
 
 
 def follow_advice(notebook, text):
-    for command in re.findall(r"`(%mem(?:clean|undo)[^`]*)`", text.splitlines()[2]):
+    assert len(text.splitlines()) <= 5
+    for command in re.findall(r"`(%mem(?:clean|undo)[^`]*)`", text.replace("`%memundo` brings", "")):
         notebook.run(command)
 
 
 @pytest.mark.parametrize("code", ["search([])", "trials = []; search(trials)"])
 def test_a_search_whose_destroy_is_empty(notebook, code):
-    notebook.run(VGG)
+    notebook.cells(VGG, "other = VGG().cuda(); other(mib(1)[:2048]).sum().backward()")
     text = explained(notebook, code)
-    held, number = re.search(r"old trials hold (\d+) MiB, in (\d) earlier VGG models", text).groups()
-    assert int(held) == 128 * int(number) >= 512
-    assert "That would be enough" in text
+    number, held = re.search(r"`trials`.* keeps (\d) trained VGG models.* with (\d+) MiB", text).groups()
+    assert 128 * (int(number) - 1) < int(held) <= 128 * int(number)  # The last may be half made.
+    assert "would be enough" not in text and "other" not in text.replace("another", "")
     follow_advice(notebook, text)
-    notebook.run("search([], 3)")
+    notebook.run("search([], 3); other")
 
 
 def test_a_stale_optimizer_is_in_the_way(notebook):
     notebook.cells(STEP.format("nn.Linear(4096, 4096)", 4096) + "step(2)", "del model")
     text = explained(notebook, "x = torch.empty(2**27, device='cuda')")
-    assert "A request for 512 MiB failed.\nStale memory: 256 MiB" in text
+    assert "A request for 512 MiB failed.\nStale memory: 256 MiB" in text and "That would be enough" in text
     follow_advice(notebook, text)
     notebook.run("x = torch.empty(2**27, device='cuda')")
 
@@ -92,8 +94,8 @@ def test_a_stale_optimizer_is_in_the_way(notebook):
 def test_it_says_when_cleaning_would_not_be_enough(notebook):
     notebook.cells("x = mib(64); few = x[:3]", "del x")
     text = explained(notebook, "mib(800)")
-    assert "The job is too large" in text
-    assert "frees 64 MiB of leaks. That would not be enough" in text
+    assert "The job is too large" in text and "memfit" not in text
+    assert "frees 64 MiB. That would not be enough" in text
     follow_advice(notebook, text)
     explained(notebook, "mib(800)")
 
@@ -101,7 +103,96 @@ def test_it_says_when_cleaning_would_not_be_enough(notebook):
 def test_the_previous_error_is_in_the_way(notebook):
     notebook.run("def train(n): first = mib(400); mib(n)")
     assert "too large" in explained(notebook, "train(400)")
-    assert "previous error's traceback still held 400 MiB" in explained(notebook, "train(1)")
+    text = explained(notebook, "train(400)")
+    assert "previous error's traceback still held 400 MiB" in text and "would be enough" not in text
+    notebook.run("%memclean")
+    explained(notebook, "train(400)")
+    text = explained(notebook, "train(1)")
+    assert "That would be enough" in text
+    follow_advice(notebook, text)
+    notebook.run("train(1)")
+
+
+LOADS = {
+    "layer by layer": "return nn.Sequential(*[nn.Linear(2048, 2048, device='cuda') for _ in range(n)])",
+    "into a list": "layers = []\n    for _ in range(n): layers.append(nn.Linear(2048, 2048, device='cuda'))"
+    "\n    return nn.Sequential(*layers)",
+    "moved": "return nn.Sequential(*[nn.Linear(2048, 2048, device='meta') for _ in range(n)])"
+    ".to_empty(device='cuda')",
+}
+
+
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("name", ["sketcher", "painter"])
+def test_a_second_model_does_not_fit_beside_the_first(notebook, load, name):
+    notebook.cells(f"def load(n):\n    {LOADS[load]}", "painter = load(26); data = mib(40)", "painter")
+    cell = f"{name} = load(26); len(data)"
+    text = explained(notebook, cell)
+    assert re.match(r"`painter` and `Out\[\d+\]` hold 416 MiB", text.splitlines()[1])
+    assert "That would be enough" in text and not re.search("trial|memfit|data", text)
+    follow_advice(notebook, text)
+    notebook.run(cell)
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_a_model_that_is_too_large_by_itself(notebook, load):
+    notebook.cells(f"def load(n):\n    {LOADS[load]}", "small = load(3)")
+    text = explained(notebook, "model = load(60)")
+    assert text.splitlines()[1].startswith("The job is too large")
+    assert not re.search("trial|memfit|batch|would be enough", text)
+
+
+def test_what_the_cell_uses_is_not_offered(notebook):
+    notebook.cells("data = mib(400)\ndef size(): return len(data)")
+    text = explained(notebook, "torch.empty(size(), device='cuda')")
+    assert "too large" in text and "data" not in text
+
+
+def test_enough_allows_for_what_the_cell_left_behind(notebook):
+    notebook.run("spare = mib(200)")
+    cell = "first = mib(300); second = mib(300)"
+    text = explained(notebook, cell)
+    assert "That would be enough" in text
+    follow_advice(notebook, text)
+    notebook.run(cell)
+
+
+SUM = "total = 0\nfor _ in range(250):\n    loss = model(torch.ones(1024, 8, device='cuda')).mean(); total += loss"
+
+
+@pytest.mark.parametrize(
+    "cell", [SUM, f"def run():\n{textwrap.indent(SUM, '    ')}\nrun()"], ids=["cell", "function"]
+)
+def test_a_running_total_of_losses(notebook, cell):
+    notebook.run("model = nn.Sequential(nn.Linear(8, 1024), nn.ReLU(), nn.Linear(1024, 1)).cuda()")
+    text = explained(notebook, cell)
+    assert "graphs are piling up: `total`" in text and ".item()" in text and "would be enough" not in text
+    follow_advice(notebook, text)
+    assert notebook.value("torch.cuda.memory_allocated()") < 40 * 2**20
+
+
+def test_a_long_sequence_gets_both_remedies(notebook):
+    notebook.run("cell = nn.RNNCell(8, 1024).cuda(); x, h = torch.ones(1024, 8, device='cuda'), None")
+    text = explained(notebook, "for _ in range(250): h = cell(x, h)")
+    assert "too large" in text and "`.detach()`" in text and "one long sequence" in text
+
+
+def test_results_that_pile_up(notebook):
+    text = explained(notebook, "feats = []\nwhile True: feats.append(mib(4))")
+    assert "piling up: `feats`" in text and not re.search("memfit|would be enough", text)
+    follow_advice(notebook, text)
+    assert notebook.value("torch.cuda.memory_allocated()") < 40 * 2**20
+
+
+def test_another_library_in_the_kernel(notebook):
+    notebook.run("""
+        import ctypes
+        runtime, block = ctypes.CDLL(None), ctypes.c_void_p()
+        assert runtime.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(500 * 2**20)) == 0
+    """)
+    text = explained(notebook, "mib(400)")
+    notebook.run("runtime.cudaFree(block); mib(400);")
+    assert text.splitlines()[1].startswith("Another library in this kernel: 800 MiB")
 
 
 def test_fragmentation(notebook):
@@ -135,13 +226,13 @@ def test_the_recommended_batch_runs_and_a_quarter_more_does_not(notebook, kind, 
 
 def test_batch_256_does_not_fit_one_gpu(notebook):
     notebook.run(STEP.format(*MODELS["transformer"]))
-    cell = "batch_size = 256\nfor _ in range(5): step(batch_size)"
+    cell = "steps = 5\nrows = 256\nfor _ in range(steps): step(rows)"
     text = explained(notebook, cell)
     assert "The job is too large" in text
-    assert "model.layers[0]" in text
-    assert "`%%memfit batch_size`" in text
-    early = notebook.run(f"%%memfit batch_size\n{cell}", raises=None)
+    assert "the most in `model.layers" in text
+    assert "`%%memfit rows`" in text
+    early = notebook.run(f"%%memfit rows\n{cell}", raises=None)
     assert "%memclean" in early.text + early.error
     notebook.run("%memclean")
-    size = re.search(r"batch_size = (\d+)", notebook.run(f"%%memfit batch_size\n{cell}").text)[1]
+    size = re.search(r"rows = (\d+)", notebook.run(f"%%memfit rows\n{cell}").text)[1]
     notebook.run(cell.replace("256", size))

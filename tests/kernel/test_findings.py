@@ -38,6 +38,7 @@ batch = torch.ones(1024, 1024)
 """
 ADAM = "model = Net(); opt = torch.optim.Adam(model.parameters()); step(model, opt)"
 IDLE = ["pass"] * 5
+TEN = "for _ in range(10):\n    loss = model(batch).mean()\n    "
 
 # name: (kind, MiB, text in the summary or paths, cells)
 LEAKS = {
@@ -119,7 +120,7 @@ LEAKS = {
     "scheduler of a replaced optimizer": (
         "stale-optimizer",
         16,
-        "silently schedules the old",
+        "still schedules the old",
         [
             ADAM + "; sched = torch.optim.lr_scheduler.StepLR(opt, 1)",
             "opt = torch.optim.SGD(model.parameters())",
@@ -220,7 +221,7 @@ LEAKS = {
         ["model = Net(); firsts = [model.body(batch).relu()[0] for _ in range(4)]"],
     ),
     "graph in eval mode": ("graph", 8, "eval mode", ["model = Net().eval(); scores = model(batch)"]),
-    "idle graph": ("graph", 8, "loss", ["model = Net(); loss = model(batch).sum()", "pass"]),
+    "idle graph": ("graph", 8, "loss", ["model = Net(); loss = model(batch).sum()", *IDLE]),
     "running total": (
         "graph",
         24,
@@ -234,6 +235,127 @@ LEAKS = {
         [
             "model = Net(); model.register_buffer('average', torch.zeros(()))",
             *["model.average = model.average + model(batch).mean()"] * 2,
+        ],
+    ),
+    "running total in one cell": (
+        "graph",
+        80,
+        "10 separate forward passes",
+        ["model = Net(); opt = torch.optim.SGD(model.parameters()); total = 0", TEN + "total += loss"],
+    ),
+    "running mean in an attribute": (
+        "graph",
+        80,
+        "meter.mean",
+        [
+            "model = Net(); meter = types.SimpleNamespace(mean=0)",
+            TEN + "meter.mean = 0.9 * meter.mean + 0.1 * loss * len(batch)",
+        ],
+    ),
+    "running total under autocast": (
+        "graph",
+        60,
+        "10 separate",
+        [
+            "model = Net().requires_grad_(); total = 0",
+            "with torch.autocast('cpu'):\n    for _ in range(10): total += model(batch).float().mean()",
+        ],
+    ),
+    "results joined by cat": (
+        "graph",
+        80,
+        "10 separate",
+        [
+            "model = Net(); out = torch.empty(0, 1)",
+            "for _ in range(10): out = torch.cat([out, model(batch)])",
+        ],
+    ),
+    "losses in tuples": (
+        "graph",
+        32,
+        "log[0][1]",
+        ["model = Net(); log = [(step, model(batch).sum(), 'train') for step in range(4)]"],
+    ),
+    "losses in named tuples, under keys that are objects": (
+        "graph",
+        32,
+        "log",
+        [
+            "model = Net(); Row = collections.namedtuple('Row', 'loss step')",
+            "log = {object(): Row(model(batch).sum(), step) for step in range(4)}",
+        ],
+    ),
+    "losses under awkward keys": (
+        "graph",
+        40,
+        "log",
+        [
+            "model = Net(); log = {k: model(batch).sum() for k in ('a`b', 'it\\'s', '{0}', '[\\n', float('nan'))}"
+        ],
+    ),
+    "losses that were also displayed": (
+        "graph",
+        24,
+        "losses",
+        ["model = Net(); i = 'mine'; losses = [model(batch).sum() for _ in range(3)]", "losses[0]"],
+    ),
+    "slice in a frozen dataclass": (
+        "slice",
+        16,
+        "row.head",
+        ["import dataclasses; row = dataclasses.make_dataclass('Row', ['head'], frozen=True)(mib(16)[:4])"],
+    ),
+    "slice that was also displayed": ("slice", 16, "head", ["head = mib(16)[:4]", "head"]),
+    "deleted model under two keys": (
+        "stale-model",
+        8,
+        "saved",
+        ["m = Net(); saved = {'best': m, 'last': m, 'epoch': 3}", "del m"],
+    ),
+    "deleted model in a list of tuples": (
+        "stale-model",
+        8,
+        "runs",
+        ["m = Net(); runs = [('a', m), (m,), (m, 1, m)]; first = runs[0]", "del m"],
+    ),
+    "deleted model under a key with a backtick": (
+        "stale-model",
+        8,
+        "saved",
+        ["m = Net(); saved = {'a`b': m}", "del m"],
+    ),
+    "deleted model in a cycle": (
+        "stale-model",
+        8,
+        "kept",
+        ["m = Net(); m.me = [m]; kept = {'m': m}; gc.collect(1)", "del m"],
+    ),
+    "growing by cat in an attribute": (
+        "growing",
+        16,
+        "log.seen",
+        ["log = types.SimpleNamespace(seen=mib(4))", *["log.seen = torch.cat([log.seen, mib(4)])"] * 3],
+    ),
+    "growing by a function of the user's": (
+        "growing",
+        12,
+        "seen",
+        ["from torch import cat as join; seen = torch.empty(0)", *["seen = join([seen, mib(4)])"] * 3],
+    ),
+    "growing list that is copied each time": (
+        "growing",
+        12,
+        "rows",
+        ["rows = []", *["rows = copy.deepcopy(rows) + [mib(4)]"] * 3],
+    ),
+    "checkpoint that training has moved on from": (
+        "checkpoint",
+        8,
+        "`model`",
+        [
+            "saved = {'epoch': 3, 'weights': Net().state_dict()}",
+            "model = Net(); resume = model.load_state_dict; resume(saved['weights']); del resume",
+            "opt = torch.optim.SGD(model.parameters()); step(model, opt)",
         ],
     ),
     "gradients after local training": (
@@ -322,6 +444,40 @@ HEALTHY = {
         "model = Net(); hidden = model.body(batch).relu()",
         "loss = model.head(hidden).sum()",
     ],
+    "eval mode with an optimizer": [ADAM, "model.eval(); loss = model(batch).sum(); out = model(batch)"],
+    "a loss in eval mode": ["model = Net().eval(); loss = model(batch).mean()"],
+    "a loop that ends in eval": [
+        ADAM,
+        "for _ in range(2):\n    out = model(batch); out.sum().backward(retain_graph=True)\nmodel.eval();",
+    ],
+    "cells between forward and backward": ["model = Net(); loss = model(batch).sum()", *IDLE[:3]],
+    "unrolled sequence": [
+        "cell = nn.GRUCell(8, 256); h, loss, losses = torch.zeros(256, 256), 0, []",
+        "for t in range(20):\n    h = cell(torch.ones(256, 8), h); losses.append(h.mean()); loss += losses[-1]",
+    ],
+    "a few passes for one backward": ["model = Net(); loss = sum(model(batch).mean() for _ in range(4))"],
+    "one pass through many branches": [
+        "heads = [nn.Linear(1024, 256) for _ in range(10)]",
+        "losses = [head(batch).relu().mean() for head in heads]; loss = sum(losses)",
+    ],
+    "layer by layer under one name": [
+        "layers = [nn.Linear(1024, 1024) for _ in range(3)]; x = batch",
+        *[f"x = layers[{n}](x).relu()" for n in range(3)],
+    ],
+    "frozen for now": [ADAM, "model(batch[:1]).backward(); model.requires_grad_(False);"],
+    "head replaced, optimizer in the next cell": [ADAM, "model.head = nn.Linear(2048, 2)"],
+    "small model reloaded": [
+        "model = nn.Linear(2, 2); opt = torch.optim.Adam(model.parameters())",
+        "opt.step(); model = nn.Linear(2, 2)",
+        "print(opt); opt.zero_grad(); model(torch.ones(2)).sum().backward()",
+    ],
+    "model used under another library's magic": [
+        "get_ipython().register_magic_function(lambda line: None, magic_name='memit')",
+        "old = Net()",
+        "new = Net()",
+        *["%memit old(batch)\nnew.eval();"] * 7,
+    ],
+    "a wider dtype": ["x = mib(4).to(torch.uint8)", "x = x.half()", "x = x.float()", "x = x.double()"],
     "gradients accumulating": ["model = Net()", *["model(batch[:1]).backward()"] * 4],
     "generator in use": [
         "def read():\n    shard = mib(8)\n    yield from range(9)\nstream = read()",
@@ -389,32 +545,18 @@ def test_healthy(notebook, name):
     assert notebook.accusations() == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "alias of a deleted model",
-        "deleted array in a dict",
-        "array slice",
-        "running total",
-        "rows of a frame",
-        "growing attribute",
-    ],
-)
-def test_the_advice_is_code_that_works(notebook, name):
-    notebook.cells(HELPERS, *LEAKS[name][3])
+@needs_glibc
+@pytest.mark.parametrize("name", LEAKS)
+def test_the_fix_frees_what_was_promised(notebook, name):
+    notebook.cells(HELPERS, "gc.collect();", *LEAKS[name][3])
     (finding,) = notebook.accusations()
-    notebook.run(next(code for code in finding["advice"].split("`")[1::2] if "..." not in code))
-    notebook.run("gc.collect();")
-    assert notebook.accusations() == []
-
-
-def test_an_optimizer_that_trains_the_wrong_model_is_flagged_at_any_size(notebook):
-    notebook.cells(
-        "model = nn.Linear(2, 2); opt = torch.optim.SGD(model.parameters())", "model = nn.Linear(2, 2)"
+    assert "nbmem" not in finding["fix"] or any(
+        word in name for word in ("output", "slice that was also", "private")
     )
-    (finding,) = notebook.accusations()
-    assert "does not train the new `model`" in finding["summary"]
-    assert "opt = torch.optim.SGD(model.parameters(), ...)" in finding["advice"]
+    before, mine = notebook.value("in_use(), globals().get('i')")
+    notebook.run(finding["fix"])
+    assert before - notebook.value("in_use()") == pytest.approx(finding["bytes"], abs=3 * MIB)
+    assert notebook.accusations() == [] and mine in (None, notebook.value("globals().get('i')"))
 
 
 def test_an_optimizer_that_misses_a_new_layer(notebook):
@@ -435,7 +577,7 @@ def test_stale_takes_idle_models_with_their_optimizers(notebook):
 
 
 def test_asking_nbmem_does_not_make_things_idle(notebook):
-    notebook.cells(HELPERS, "model = Net(); loss = model(batch).sum()", *["%memreport"] * 3)
+    notebook.cells(HELPERS, "model = Net(); loss = model(batch).sum()", *["%memreport"] * 6)
     assert notebook.accusations() == []
 
 

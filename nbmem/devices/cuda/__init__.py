@@ -26,8 +26,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 _MOST_EVENTS = 100_000  # about 10 MB, and a quarter of a second to read
 _OTHER_LIBRARIES = {
-    "jax": "JAX takes 75% of a GPU unless the kernel starts with `XLA_PYTHON_CLIENT_PREALLOCATE=false`.",
-    "tensorflow": "TensorFlow takes nearly all of a GPU unless the kernel starts with `TF_FORCE_GPU_ALLOW_GROWTH=true`.",
+    "jax": "JAX takes 75% of a GPU unless it starts with `XLA_PYTHON_CLIENT_PREALLOCATE=false`.",
+    "tensorflow": "TensorFlow takes all of a GPU unless it starts with `TF_FORCE_GPU_ALLOW_GROWTH=true`.",
     "cupy": "CuPy keeps what it has freed, until `cupy.get_default_memory_pool().free_all_blocks()`.",
 }
 _SIGNS = {"alloc": 1, "free_requested": -1}

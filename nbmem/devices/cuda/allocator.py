@@ -13,6 +13,7 @@ from nbmem.records import Device, Finding
 from nbmem.wording import MIB
 
 DEFAULT_WORKSPACE = 2 * 4096 * 1024 + 8 * 16 * 1024  # PyTorch's default, CUBLAS_WORKSPACE_CONFIG=:4096:2:16:8
+_EMPTY_CACHE = "import torch; torch.cuda.empty_cache()"
 DEFAULT_POOL = (0, 0)
 ROUNDING = 512  # The allocator rounds each request up to a multiple of this.
 _PAGE_SIZES = {"small": 2 * MIB, "large": 20 * MIB}
@@ -115,7 +116,9 @@ class Allocator:
             summary = "PyTorch has cached this and will reuse it. nvidia-smi counts it as used."
             advice = "Only if another process needs it, run `torch.cuda.empty_cache()`."
             label = "Empty the CUDA cache"
-            yield cache_finding("cuda-cache", device.name, device.cached, summary, advice, label)
+            yield cache_finding(
+                "cuda-cache", device.name, device.cached, summary, advice, label, _EMPTY_CACHE
+            )
         emptiest = self.emptiest()[:_MOST_SEGMENTS]
         if (stuck := sum(nbytes for nbytes, _ in emptiest)) < max(threshold, thresholds.NOTICEABLE_CACHE):
             return

@@ -1,5 +1,6 @@
 # title = "A toy diffusion denoiser with a moving average of its weights"
 # needs = []
+# leaks = ["stale-optimizer"]
 # %%
 from copy import deepcopy
 

@@ -1,5 +1,6 @@
 # title = "A two-layer network from raw tensors, with the learning rate tuned by rerunning"
 # needs = []
+# leaks = ["output-history"]
 # %%
 import torch
 

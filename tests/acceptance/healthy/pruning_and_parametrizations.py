@@ -1,5 +1,6 @@
 # title = "Prune a layer in rounds, then constrain others with parametrizations"
 # needs = []
+# leaks = ["output-history"]
 # %%
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
 # title = "Try three widths by rerunning the model cell, then the optimizer cell"
 # needs = []
+# leaks = ["stale-optimizer"]
 # %%
 import torch
 from torch import nn, optim

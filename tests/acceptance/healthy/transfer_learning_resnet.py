@@ -1,5 +1,6 @@
 # title = "Freeze a ResNet, replace its head, then unfreeze the last stage"
 # needs = ["torchvision"]
+# leaks = ["output-history"]
 # %%
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
 # title = "A word-level GRU trained with truncated backpropagation through time"
 # needs = []
+# leaks = ["output-history"]
 # %%
 import torch
 from torch import nn
