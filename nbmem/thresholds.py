@@ -58,6 +58,7 @@ OTHERS_SHARE_OF_A_GPU = 1 / 10  # A desktop takes less than this of a GPU.
 # The guard.
 STOP_SECONDS = 0.25  # Stopping a cell takes this long, since it must first return from its C code.
 BURST_SECONDS = 10  # A loop that allocated quickly this recently is likely to do so again.
+BRIEF_CELL_SECONDS = 0.5  # A cell that has run for less is not yet stopped for what workers do.
 LEAST_GROWTH = 4 * MIB  # Less than this within a cell is noise.
 LEAST_GAIN = MIB // 4  # A cell that keeps less than this has added nothing.
 WARNING_SHARE = 0.65  # From this share of the limit on, a warning still leaves time to react.

@@ -2,9 +2,10 @@
 
 `Guard` reads RAM on the sampler's thread, and `trend` decides from those numbers. To act, it signals the main
 thread, where `growth` finds the variable that is growing and `stopping` raises the error. A stop waits for
-`unfinished` work such as a save, and `tracing` then raises it before the next statement. `crash` keeps a file
-that outlives the kernel. A "level" is the RAM that this process and its workers use, and "room" is what is
-left under a limit.
+`unfinished` work such as a save, and `tracing` then raises it before the next statement. Its message ends
+with a command from `way_out`, and `tracebacks` keeps nbmem's frames out of it. `crash` keeps a file that
+outlives the kernel. A "level" is the RAM that this process and its workers use, and "room" is what is left
+under a limit.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,8 +26,15 @@ from nbmem.analysis.scan import Scope
 from nbmem.devices.host import malloc, process
 from nbmem.devices.host.limits import HardLimit, Limit, Ram, nearest_that_kills
 from nbmem.errors import Faults, MemoryGuardError
-from nbmem.guard import crash, messages, stopping
-from nbmem.guard.growth import Growth, GrowthWatch, Variable, can_search_the_heap, largest, measure_variables
+from nbmem.guard import crash, messages, stopping, tracebacks, way_out
+from nbmem.guard.growth import (
+    Growth,
+    GrowthWatch,
+    Variable,
+    can_search_the_heap,
+    largest_holder,
+    measure_variables,
+)
 from nbmem.guard.trend import AcrossCells, Trend
 from nbmem.guard.unfinished import Files
 from nbmem.heap import safe_access
@@ -48,8 +56,9 @@ _STEP_FACTOR = 7  # Gradients and an optimizer's first step need at most this ma
 class _CellGrowth(NamedTuple):
     """What a cell did to RAM."""
 
-    start: int
-    end: int
+    start: int  # what the kernel itself had, without its workers
+    gained: int
+    gained_by_workers: int  # They run by themselves, so this is not charged to the cell.
     was_warned: bool
     was_stopped: bool
     used_nbmem: bool  # It ran a report or a cleanup, which is what helps near the limit.
@@ -73,7 +82,7 @@ class Guard(Watcher):
         self._watch: GrowthWatch | None = None
         self._stopper: stopping.Stopper | None = None  # It is made when the cell first needs one.
         self._files, self._steps, self._across_cells = Files(), Steps(self._before_step), AcrossCells()
-        self._start, self._used_nbmem = 0, False
+        self._start, self._start_in_workers, self._used_nbmem = 0, 0, False
         self._cell_growth: _CellGrowth | None = None
         self._limits: list[Limit] = []
         self._read_at, self._level_read, self._setting_read = 0.0, 0, ""
@@ -109,7 +118,7 @@ class Guard(Watcher):
         level, in_workers, limits = self._read()
         self._close_stopper()
         self._watch, self._request = GrowthWatch(level, in_workers), None
-        self._start, self._used_nbmem = level, False
+        self._start, self._start_in_workers, self._used_nbmem = level - in_workers, in_workers, False
         self._watch_steps_if_near(level, limits)
         self._record(limits[0], is_running=True)
         is_main_thread = threading.current_thread() is threading.main_thread()
@@ -154,8 +163,11 @@ class Guard(Watcher):
         self._steps.forget()
         self._hard_limit.lift()
         if watch:
-            end = self._read()[0]
-            self._cell_growth = _CellGrowth(self._start, end, watch.has_warned, was_stopped, self._used_nbmem)
+            level, in_workers, _ = self._read()
+            gains = level - in_workers - self._start, in_workers - self._start_in_workers
+            self._cell_growth = _CellGrowth(
+                self._start, *gains, watch.has_warned, was_stopped, self._used_nbmem
+            )
 
     def _close_stopper(self) -> None:
         if self._stopper:
@@ -167,7 +179,8 @@ class Guard(Watcher):
             self._printer.join()
         self._print_messages()
         error = result and result.error_in_exec
-        if safe_access.is_a(error, stopping.ERRORS) and safe_access.attribute(error, "_render_traceback_"):
+        if safe_access.is_a(error, stopping.ERRORS) and error.__traceback__:
+            tracebacks.trim(error)
             # IPython notes a traceback for `%debug` only when it has formatted that one itself.
             self._shell.InteractiveTB.tb = error.__traceback__
         growth, self._cell_growth = self._cell_growth, None
@@ -205,7 +218,6 @@ class Guard(Watcher):
             _thread.interrupt_main(_SIGNAL)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        __tracebackhide__ = True
         watch, request = self._watch, self._request
         if request is None and callable(self._previous_handler):
             self._previous_handler(number, frame)
@@ -221,36 +233,46 @@ class Guard(Watcher):
             # Each stop starts a new trend, so a request from an older one has been answered already.
             if watch and watch.trend is trend and frame and not self._pauses and os.getpid() == self._pid:
                 self._act(watch, action, limit, frame)
+        except stopping.ERRORS as stop:
+            stop.__traceback__ = None  # See `tracebacks`.
+            raise
         finally:
             self._request, self._is_acting = None, False
 
     def _act(self, watch: GrowthWatch, action: str, limit: Limit, frame: FrameType) -> None:
-        __tracebackhide__ = True
         stopper = self._ensure_stopper(watch)
         if action != "stop":
             self._is_preparing_warning = True
             try:
-                self._prepare_warning(watch, action, limit, frame)
+                self._prepare_warning(watch, limit, frame)
             finally:
                 self._is_preparing_warning = False
             if not stopper.unreported_cancellations:
                 return
             limit = self._read_now()[1]
-        stopper.on_signal(limit, frame, lambda: self._find_growth(watch, limit, frame))
+        stopper.on_signal(limit, frame, lambda: self._explain_stop(watch, limit, frame))
 
-    def _prepare_warning(self, watch: GrowthWatch, action: str, limit: Limit, frame: FrameType) -> None:
-        if action == "measure":
-            try:
-                with self._paused(), clearing_frames():
-                    watch.measure(limit, self._scope())
-                    if can_search_the_heap(limit.room):
-                        self._files.ignore_logs()
-                return
-            except Exception as error:
-                growth = watch.unexplained_growth(limit, error)
-        else:
-            growth = self._find_growth(watch, limit, frame)
-        self._unprinted.append(messages.warning(growth))
+    def _prepare_warning(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> None:
+        """The first measurements may show no cause yet, and those after the warning serve a later stop."""
+        if not watch.variables and can_search_the_heap(limit.room):
+            with self._contained("tell logs from saves"), self._paused():
+                self._files.ignore_logs()
+        growth = self._find_growth(watch, limit, frame)
+        if watch.is_time_to_warn(growth):
+            watch.has_warned = True
+            self._unprinted.append(messages.warning(growth))
+
+    def _explain_stop(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
+        watch.has_warned = True
+        growth = self._find_growth(watch, limit, frame)
+        command = self._command(growth.variable or growth.largest, watch.variables.values(), limit)
+        return growth._replace(command=command)
+
+    def _command(self, variable: Variable | None, others: Iterable[Variable], limit: Limit) -> str:
+        # Another thread may change something meanwhile, and the stop matters more than its advice.
+        with contextlib.suppress(Exception), self._paused(), clearing_frames():
+            return way_out.command(variable, others, self._scope(), limit.room) if variable else ""
+        return ""
 
     def _find_growth(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
         try:
@@ -272,7 +294,6 @@ class Guard(Watcher):
         return frame.f_globals is self._shell.user_global_ns
 
     def _before_step(self, optimizer: object) -> None:
-        __tracebackhide__ = True
         watch, need = self._watch, 0
         is_in_the_cell = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
         if watch is None or not is_in_the_cell or self._pauses or self._settings.guard == "off":
@@ -285,7 +306,7 @@ class Guard(Watcher):
                 self._ensure_stopper(watch).before_step(
                     need,
                     sys._getframe(),
-                    lambda: self._find_growth(watch, self._read_now()[1], sys._getframe()),
+                    lambda: self._explain_stop(watch, self._read_now()[1], sys._getframe()),
                 )
             finally:
                 self._is_acting = False
@@ -297,7 +318,7 @@ class Guard(Watcher):
 
     def _check_after_cell(self, growth: _CellGrowth, result: Any, level: int, limits: list[Limit]) -> None:
         """A quick cell ends before any sample. Failing it afterwards still ends a Run All."""
-        across, gained = self._across_cells, growth.end - growth.start
+        across, gained = self._across_cells, growth.gained
         across.add(gained, limits[0])
         if growth.was_stopped:
             across.note_stop(limits[0])
@@ -308,20 +329,24 @@ class Guard(Watcher):
         if result and result.success and across.must_stop(gained, level, nearest_that_kills(limits)):
             malloc.trim()
             level, limit = self._read_now()
-            if across.must_stop(min(gained, level - growth.start), level, limit):
+            if across.must_stop(min(gained, process.anonymous() - growth.start), level, limit):
                 across.note_stop(limit)
-                text = messages.stop_after_a_cell(limit, gained, self._largest_holder())
+                largest = self._largest_holder(level)
+                text = messages.stop_after_a_cell(limit, gained, largest, self._command(largest, (), limit))
                 result.error_in_exec = error = MemoryGuardError(text.replace("`", ""))
                 self._shell.last_execution_succeeded = False
                 self._shell.showtraceback((MemoryGuardError, error, None), exception_only=True)
                 return
-        if across.must_warn(gained, level, limits[0]):
+        if across.must_warn(max(gained, growth.gained_by_workers), level, limits[0]):
             across.note_warning(limits[0])
-            self._unprinted.append(messages.warning_after_a_cell(limits[0], gained, self._largest_holder()))
+            largest = self._largest_holder(level)
+            self._unprinted.append(
+                messages.warning_after_a_cell(limits[0], gained, growth.gained_by_workers, largest)
+            )
 
-    def _largest_holder(self) -> Variable | None:
+    def _largest_holder(self, level: int) -> Variable | None:
         with contextlib.suppress(RuntimeError), clearing_frames():  # Another thread changed something.
-            return largest(measure_variables(self._scope()).values())
+            return largest_holder(measure_variables(self._scope()).values(), level)
         return None
 
     def _print_messages(self) -> None:

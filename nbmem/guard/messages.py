@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from nbmem import wording
+from nbmem import thresholds, wording
 from nbmem.devices.host.limits import CHOSEN, Limit, nearest_that_kills
 from nbmem.guard.growth import Growth, Variable
 from nbmem.wording import size
 
 _TURN_OFF = "`%memguard off` turns this off."
+_END_WORKERS = "To go on, end the workers or use fewer (`num_workers`). `%memreport` lists them."
 _SWALLOWED = "An earlier stop was swallowed, by an `except` block or a finalizer, and the cell went on."
 
 
 def warning(growth: Growth) -> str:
     limit = growth.limit
-    left = f"it reaches the limit in {wording.duration(limit.room / growth.rate)}"
+    left = f"it reaches the limit in {wording.duration(limit.room / growth.rate)} if that goes on"
     outcome = "" if limit.kills else " nbmem will not stop the cell there, unless you run `%memguard SIZE`."
     start = f"RAM is at {_level(limit)}, growing by {_rate(growth.rate)}"
     start += f": {left}." if limit.room > 0 else "."
@@ -30,27 +31,37 @@ def stop(growth: Growth, damage: Sequence[str], cancelled: int, was_swallowed: b
     else:
         parts.append(f"growing by {_rate(growth.rate)}.")
     parts += _causes(growth) if growth.variable or not growth.next_step else ()
+    if growth.workers:
+        parts.append("A stop does not end them.")
+    elif not growth.variable:
+        if growth.unmeasured and not (growth.next_step or growth.in_forward):
+            parts.append(f"It may be in {growth.unmeasured.label}, which has too many parts to measure now.")
+        parts += _largest(growth.largest)
     if was_swallowed:
         parts.append(_SWALLOWED)
     if cancelled:
         parts.append(cancelled_jobs(cancelled))
-    return " ".join([*parts, *(damage or ["Your variables are intact."]), _TURN_OFF])
+    advice = _END_WORKERS if growth.workers else _way_out(growth.variable or growth.largest, growth.command)
+    return " ".join([*parts, *(damage or ["Your variables are intact."]), _TURN_OFF]) + f"\n{advice}"
 
 
 def cancelled_jobs(number: int) -> str:
     return f"nbmem cancelled {wording.count(number, 'queued job')}."
 
 
-def warning_after_a_cell(limit: Limit, gained: int, largest: Variable | None) -> str:
-    start = f"nbmem: RAM is at {_level(limit)} after this cell, which added {size(gained)}."
-    return " ".join([start, *_largest(largest)])
+def warning_after_a_cell(limit: Limit, gained: int, by_workers: int, largest: Variable | None) -> str:
+    added = f", which added {size(gained)}" if gained >= thresholds.LEAST_GAIN else ""
+    parts = [f"nbmem: RAM is at {_level(limit)} after this cell{added}."]
+    if by_workers >= thresholds.LEAST_GAIN:
+        parts.append(f"Workers grew by about {size(by_workers)} meanwhile.")
+    return " ".join([*parts, *_largest(largest)])
 
 
-def stop_after_a_cell(limit: Limit, gained: int, largest: Variable | None) -> str:
+def stop_after_a_cell(limit: Limit, gained: int, largest: Variable | None, command: str) -> str:
     start = f"nbmem stopped here, at {_level(limit)}."
     cause = f"This cell ran to its end and added {size(gained)}, and only {size(max(0, limit.room))} is left."
-    advice = "Your variables are intact. Free some before you go on."
-    return " ".join([start, cause, *_largest(largest), advice, _TURN_OFF])
+    parts = [start, cause, *_largest(largest), "Your variables are intact.", _TURN_OFF]
+    return " ".join(parts) + f"\n{_way_out(largest, command)}"
 
 
 def status(setting: str, is_hard: bool, limits: Sequence[Limit]) -> str:
@@ -72,11 +83,22 @@ def status(setting: str, is_hard: bool, limits: Sequence[Limit]) -> str:
 
 
 def _level(limit: Limit) -> str:
-    return f"{size(limit.used)} of {size(limit.total)} ({limit.name})"
+    """A limit that is shared counts more than the level that reports and plots show, so give both."""
+    text = f"{size(limit.used)} of {size(limit.total)} ({limit.name})"
+    return f"{size(limit.used - limit.others)} in this kernel and {text} in all" if limit.others else text
+
+
+def _way_out(variable: Variable | None, command: str) -> str:
+    """The command gets the last line to itself, so that it is easy to copy."""
+    if not (variable and command):
+        return "To go on, work in smaller pieces, or make room: `%memreport` shows what holds memory."
+    can_undo = command.startswith("%") and not command.endswith("--no-undo")
+    how = "and keeps a copy on disk for `%memundo`" if can_undo else "for good"
+    return f"To go on, make room. This frees {variable.label} {how}:\n{command}"
 
 
 def _largest(variable: Variable | None) -> Iterator[str]:
-    if variable and variable.nbytes >= wording.MIB:
+    if variable:
         yield f"The largest holder is {variable.label}, with {_amount(variable)}."
 
 
@@ -93,7 +115,7 @@ def _causes(growth: Growth) -> Iterator[str]:
     if growth.workers:
         workers = wording.count(len(growth.workers), "worker")
         private = size(sum(each.private for each in growth.workers))
-        yield f"The growth is in {workers}, with {private} of private memory. Use fewer (`num_workers`)."
+        yield f"The growth is in {workers}, with {private} of private memory."
     elif variable:
         items = f" in {wording.count(variable.items, 'item')}" if variable.items else ""
         yield f"{variable.label} is growing, and holds {_amount(variable)}{items}."
@@ -103,11 +125,9 @@ def _causes(growth: Growth) -> Iterator[str]:
     elif growth.failure:
         yield f"nbmem could not tell what is growing ({growth.failure})."
     elif growth.in_forward:
-        yield f"The growth is in the activations of a forward pass through {growth.in_forward}."
-    elif growth.unmeasured:
-        yield f"It may be in {growth.unmeasured.label}, which has too many parts to measure now."
+        yield f"The growth is likely in the activations of a forward pass through {growth.in_forward}."
     else:
-        yield "No variable explains it, so it is in a value still being built, or inside a library."
+        yield "No variable was seen to keep growing."
     if projection := growth.projection:
         progress = f"{projection.done:,.0f} of {projection.total:,.0f}"
         need = size(growth.limit.used + projection.more)

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
@@ -20,19 +19,16 @@ from nbmem import thresholds
 from nbmem.devices.host import malloc
 from nbmem.devices.host.limits import Limit
 from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
-from nbmem.guard import messages, trend, unfinished
+from nbmem.guard import messages, tracebacks, trend, unfinished
 from nbmem.guard.growth import Growth, GrowthWatch
-from nbmem.guard.tracing import Tracer, is_internal, is_tracing
+from nbmem.guard.tracing import Tracer, is_tracing
 from nbmem.heap import frames, safe_access
 from nbmem.libraries.torch.steps import Steps
-from nbmem.wording import MIB
 
 ERRORS = MemoryGuardError, MemoryGuardInterrupt
 _EVENTS_AFTER_A_STOP = 20_000  # A cell that has caught the first stop is traced for this many events.
 _RELIEF_SHARE = 0.02  # A stop is called off if trimming malloc's heap frees this share of the limit.
 _LONGEST_CHAIN = 20  # of exceptions, through `__context__`
-_ROOM_FOR_A_TRACEBACK = 24 * MIB  # IPython parses each file in a traceback, which can take 10 MiB.
-_MOST_FRAMES = 50
 
 
 class Stopper:
@@ -78,7 +74,6 @@ class Stopper:
         return is_due
 
     def on_signal(self, limit: Limit, frame: FrameType, explain: Callable[[], Growth]) -> None:
-        __tracebackhide__ = True
         if is_tracing(frame):
             return
         if not self.is_due:
@@ -89,7 +84,6 @@ class Stopper:
 
     def before_step(self, need: int, frame: FrameType, explain: Callable[[], Growth]) -> None:
         """Stop now if an optimizer's step that needs so much would have to be cut short."""
-        __tracebackhide__ = True
         if _fits(need, self._read()[1]):
             return
         malloc.trim()
@@ -127,7 +121,6 @@ class Stopper:
         return None
 
     def _raise_or_wait(self, frame: FrameType) -> None:
-        __tracebackhide__ = True
         if not any(map(self._is_users, frames.stack(frame))):
             # Outside the user's code, such as in the event loop during `await`, an error ends the kernel.
             self._tracer.start(None)
@@ -152,7 +145,6 @@ class Stopper:
         return self._read()[0] - self._lowest < thresholds.LEAST_GROWTH
 
     def _raise(self, frame: FrameType, limit: Limit) -> None:
-        __tracebackhide__ = True
         assert self._growth is not None
         self._cancel_jobs()
         with self._contained("leave the optimizer ready for another step"):
@@ -175,12 +167,7 @@ class Stopper:
         """Makes the error. As a variable of the frame that raises it, it would be in a reference cycle."""
         error = cls(text.replace("`", ""))
         self._latest_error_id = id(error)
-        if limit.room < _ROOM_FOR_A_TRACEBACK:
-            stack = [each for each in frames.stack(frame) if not is_internal(each)][:_MOST_FRAMES]
-            summary = traceback.StackSummary.extract((each, each.f_lineno) for each in reversed(stack))
-            shown = ["Traceback (most recent call last):", *map(str.rstrip, summary.format())]
-            # IPython shows what this returns in place of its own traceback.
-            vars(error)["_render_traceback_"] = [*shown, f"{cls.__name__}: {error}"].copy
+        tracebacks.prepare(error, frame, limit.room)
         return error
 
     def _is_being_handled(self) -> bool:
@@ -195,7 +182,6 @@ class Stopper:
         return False
 
     def _before_statement(self, frame: FrameType) -> None:
-        __tracebackhide__ = True
         if not self.is_due and not self._is_being_handled():
             self.is_due, self._has_waited = self.raised > 1 or self._is_retrying(frame), False
         if self.is_due:

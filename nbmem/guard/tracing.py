@@ -69,7 +69,6 @@ class Tracer:
         return self._on_event if self._is_still_on() and is_followed and self._is_users(frame) else None
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        __tracebackhide__ = True
         if event == "return" or not self._is_still_on():
             frame.f_trace = None
             return
@@ -79,9 +78,10 @@ class Tracer:
         if is_statement or is_cancelled:
             try:
                 self._on_statement(frame)
-            except BaseException:
+            except BaseException as error:
                 if self._events_left > 0:
                     frame.f_trace = _OnRelease(functools.partial(self._attach, frame))
+                error.__traceback__ = None  # See `tracebacks`.
                 raise
 
 

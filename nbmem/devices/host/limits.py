@@ -30,6 +30,7 @@ class Limit(NamedTuple):
     used: int
     total: int
     kills: bool = True
+    others: int = 0  # the part of `used` that is not this process or its workers
 
     @property
     def room(self) -> int:
@@ -69,6 +70,7 @@ class Ram:
         for group in self._groups:
             if figures := group.usage_and_limit(free_swap):
                 found.append(Limit("the container's limit", *figures))
+        found = [shared._replace(others=max(0, shared.used - own)) for shared in found]
         if chosen:
             found.append(Limit(CHOSEN, own, chosen))
         if advised := process.advised_limit():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 from typing import Any
@@ -28,6 +29,15 @@ def is_tensor(obj: object) -> bool:
 
 def is_optimizer(obj: object) -> bool:
     return is_instance(obj, "torch.optim", "Optimizer")
+
+
+def is_optimizer_state(obj: object) -> bool:
+    """Whether it is like an optimizer's `state`, which has an entry for each parameter."""
+    return type(obj) is defaultdict and is_parameter(next(iter(obj), None))
+
+
+def is_optimizers_frame(frame: FrameType) -> bool:
+    return frames.frame_module(frame).startswith("torch.optim.")
 
 
 def is_scheduler(obj: object) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
 from nbmem.heap import frames, gc_queries, safe_access
 from nbmem.libraries.torch import models, tensors
 
@@ -51,11 +52,14 @@ class StepHook:
             self._handle = None
 
     def _hook(self, optimizer: Any, args: object, kwargs: object) -> None:
-        __tracebackhide__ = True
         if not self._compiler.is_compiling():
             # Under `torch.compile`, torch would otherwise try to compile each function that this calls.
             self._uncompiled = self._uncompiled or self._compiler.disable(self._callback)
-            self._uncompiled(optimizer)
+            try:
+                self._uncompiled(optimizer)
+            except (MemoryGuardError, MemoryGuardInterrupt) as stop:
+                stop.__traceback__ = None  # Its traceback then ends at the call of `step`.
+                raise
 
 
 class Steps(StepHook):
