@@ -126,6 +126,14 @@ class Worker(Record):
     growth: int | None
 
 
+class CountedRam(NamedTuple):
+    """A cell's RAM as limits count it. See `Device.counted`."""
+
+    end: int
+    peak: int
+    is_peak_exact: bool
+
+
 @dataclass(frozen=True, repr=False)
 class Cell(Result):
     """One run. `change` and `peak` are by device, counted from the level at its `start`."""
@@ -141,6 +149,7 @@ class Cell(Result):
     workers: int = 0  # the most private memory that child processes were seen to have
     # Bytes by (name, device) when it ended, for the largest names.
     _held: Mapping[tuple[str, str], int] = field(default_factory=dict, metadata=DISPLAY_ONLY, compare=False)
+    _counted: CountedRam | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
 
 
 class Curve(NamedTuple):
@@ -166,6 +175,9 @@ class Device(Record):
     unattributed: int | None = None
     context: int | None = None
     other_processes: int | None = None
+    counted: int | None = None  # RAM as limits count it: with workers and swap, without the pages of files
+    swapped: int | None = None  # the part of `counted` that is in swap
+    unwritten: int | None = None  # the part of `live` that has never been written, and so takes no RAM
     unknown: ByName[str] = field(default_factory=ByName)
 
     def to_dict(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -265,13 +265,12 @@ class Guard(Watcher):
     def _explain_stop(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
         watch.has_warned = True
         growth = self._find_growth(watch, limit, frame)
-        command = self._command(growth.variable or growth.largest, watch.variables.values(), limit)
-        return growth._replace(command=command)
+        return growth._replace(command=self._command(growth.variable or growth.largest, limit))
 
-    def _command(self, variable: Variable | None, others: Iterable[Variable], limit: Limit) -> str:
+    def _command(self, variable: Variable | None, limit: Limit) -> str:
         # Another thread may change something meanwhile, and the stop matters more than its advice.
         with contextlib.suppress(Exception), self._paused(), clearing_frames():
-            return way_out.command(variable, others, self._scope(), limit.room) if variable else ""
+            return way_out.command(variable, self._scope(), limit.room) if variable else ""
         return ""
 
     def _find_growth(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
@@ -332,7 +331,7 @@ class Guard(Watcher):
             if across.must_stop(min(gained, process.anonymous() - growth.start), level, limit):
                 across.note_stop(limit)
                 largest = self._largest_holder(level)
-                text = messages.stop_after_a_cell(limit, gained, largest, self._command(largest, (), limit))
+                text = messages.stop_after_a_cell(limit, gained, largest, self._command(largest, limit))
                 result.error_in_exec = error = MemoryGuardError(text.replace("`", ""))
                 self._shell.last_execution_succeeded = False
                 self._shell.showtraceback((MemoryGuardError, error, None), exception_only=True)

@@ -41,11 +41,9 @@ class Variable(NamedTuple):
 
     label: str
     name: str  # of the variable
-    path: str  # from that name on
     where: str  # the function that has it, or empty for a global
     identity: int
     nbytes: int
-    python_bytes: int  # the part of `nbytes` that is outside buffers
     items: int | None
     capacity: int | None
     is_partial: bool  # It has too many parts to measure them all.
@@ -179,16 +177,13 @@ def measure_variables(scope: Scope, generators: Iterable[Any] = ()) -> dict[str,
         for name, where, value in list_variables(scope, generators):
             # Inner containers come first, so that the variable itself gets only what is left.
             for path, part, capacity in reversed(estimate.parts(name, value, estimator.boundaries, seen)):
-                label, python_bytes = f"`{path}`{where}", estimator.python_bytes
-                nbytes = int(estimator.measure(part).get("cpu", 0))
+                label, nbytes = f"`{path}`{where}", int(estimator.measure(part).get("cpu", 0))
                 found[label] = Variable(
                     label,
                     name,
-                    path,
                     where,
                     identity=id(part),
                     nbytes=nbytes + (found[label].nbytes if label in found else 0),
-                    python_bytes=int(estimator.python_bytes - python_bytes),
                     items=estimate.length(part),
                     capacity=capacity,
                     is_partial=estimator.is_partial,
@@ -201,26 +196,23 @@ def measure_variables(scope: Scope, generators: Iterable[Any] = ()) -> dict[str,
 
 
 def _growing(measurements: Sequence[_Measurement]) -> Variable | None:
-    """The variable that is still growing, and that explains the most of the level's rise."""
-    now, gains = measurements[-1], dict[Variable, int]()
+    """Of the variables that keep growing, the one that explains the most of the level's rise."""
+    now, shares = measurements[-1], dict[Variable, float]()
     for label, variable in now.variables.items():
         seen = [each for each in measurements if label in each.variables]
-        if variable.is_bounded or not _keeps_growing([each.variables[label] for each in seen]):
-            continue
-        for earlier in seen[:-1]:
-            gain = variable.nbytes - earlier.variables[label].nbytes
-            if gain >= _BLAME_SHARE * (now.level - earlier.level):
-                gains.setdefault(variable, gain)
-    return max(gains, key=gains.__getitem__, default=None)
+        history = [each.variables[label] for each in seen]
+        if not variable.is_bounded and _keeps_growing(history):
+            shares[variable] = (variable.nbytes - history[0].nbytes) / (now.level - seen[0].level)
+    best = max(shares, key=shares.__getitem__, default=None)
+    return best if best and shares[best] >= _BLAME_SHARE else None
 
 
 def _keeps_growing(history: Sequence[Variable]) -> bool:
-    """One rise in size is not enough: a model gets its gradients once, and a loss its graph."""
-    if len(history) > 1 and (history[-1].items or 0) > (history[-2].items or 0):
-        return True
-    latest = history[-_MEASUREMENTS_TO_TELL:]
-    has_risen = all(new.nbytes - old.nbytes >= thresholds.LEAST_GAIN for old, new in pairwise(latest))
-    return has_risen and len(latest) == _MEASUREMENTS_TO_TELL
+    """It got more items, or rose in size twice. A model rises once, when it gets its gradients."""
+    changes = [new.nbytes - old.nbytes for old, new in pairwise(history)]
+    rises = sum(change >= thresholds.LEAST_GAIN for change in changes)
+    has_fallen = any(change <= -thresholds.LEAST_GAIN for change in changes)
+    return (history[-1].items or 0) > (history[0].items or 0) or (rises >= 2 and not has_fallen)
 
 
 def largest_holder(variables: Iterable[Variable], level: int) -> Variable | None:

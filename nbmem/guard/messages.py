@@ -89,7 +89,7 @@ def _level(limit: Limit) -> str:
 
 
 def _way_out(variable: Variable | None, command: str) -> str:
-    """The command gets the last line to itself, so that it is easy to copy."""
+    """The command comes last, on a line of its own, so that it is easy to copy."""
     if not (variable and command):
         return "To go on, work in smaller pieces, or make room: `%memreport` shows what holds memory."
     can_undo = command.startswith("%") and not command.endswith("--no-undo")

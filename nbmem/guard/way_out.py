@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from nbmem.analysis import estimate
-from nbmem.analysis.scan import Scope
+from nbmem.analysis.scan import BYTES_PER_REFERENCE, Scope
 from nbmem.guard.growth import Variable, list_variables
 from nbmem.heap import Kind, safe_access
+from nbmem.heap.walk import Walk
 from nbmem.libraries.registry import reading_the_heap
 
 _CAN_BE_CLEARED = (list, dict, set, deque)
-_UNDO_FACTOR = 100  # Saving for undo needs up to this many times the room that the Python objects take.
+_USABLE_SHARE = 1 / 10  # A cleanup may walk with a quarter of the room, but less may be left by then.
 
 
 class _Holder(NamedTuple):
@@ -25,7 +26,7 @@ class _Holder(NamedTuple):
     can_be_cleared: bool
 
 
-def command(variable: Variable, others: Iterable[Variable], scope: Scope, room: int) -> str:
+def command(variable: Variable, scope: Scope, room: int) -> str:
     """What frees `variable` once the cell has ended, or nothing if no command would."""
     with reading_the_heap():
         holders = list(_holders(variable.identity, scope))
@@ -33,20 +34,30 @@ def command(variable: Variable, others: Iterable[Variable], scope: Scope, room: 
     inside = [each for each in in_globals if each.path != each.name]
     # Removing a whole object, such as a trainer, would take far more than the container in it.
     if inside and inside[0].can_be_cleared and " -> " not in inside[0].path:
-        return f"{inside[0].path}.clear()"
+        return f"{inside[0].path}.clear()\n%memclean"  # The second line gives the memory back to the system.
     if any(" on thread " in each.where for each in holders):
         return ""  # A stop ends no other thread, so that one goes on holding it.
-    targets, saved = [each.name for each in in_globals], [variable]
+    targets = [each.name for each in in_globals]
+    saved = list(map(scope.namespace.get, targets))
     if targets:
         outputs = (each for each in scope.unnamed_entries() if each.owner.kind is Kind.OUTPUT)
         targets += {each.owner.name for each in outputs if id(each.slot.read()) == variable.identity}
     if variable.where or len(holders) > len(in_globals):
         # The traceback keeps the variables of functions. With no target, a cleanup forgets it anyway.
         targets += ["sys.last_traceback"] if targets else []
-        saved += (each for each in others if each.where and each is not variable)
-    is_whole = not any(each.is_partial for each in saved)
-    can_undo = is_whole and _UNDO_FACTOR * sum(each.python_bytes for each in saved) < room
-    return " ".join(["%memclean", *targets, *([] if can_undo else ["--no-undo"])])
+        saved += (value for _, where, value in list_variables(scope) if where)
+    return " ".join(["%memclean", *targets, *([] if _can_be_saved(saved, scope, room) else ["--no-undo"])])
+
+
+def _can_be_saved(values: list[object], scope: Scope, room: int) -> bool:
+    """A cleanup with undo needs the room to walk all that it saves, and pickle may copy any text in it."""
+    with reading_the_heap():
+        walk = Walk(scope.policy(), _USABLE_SHARE * room / BYTES_PER_REFERENCE)
+        walk.add_all(values)
+        walk.drain()
+        estimator = estimate.SizeEstimator(scope)
+        estimator.measure(values)
+        return not walk.skipped and estimator.python_bytes < _USABLE_SHARE * room
 
 
 def _holders(identity: int, scope: Scope) -> Iterator[_Holder]:

@@ -11,7 +11,7 @@ from nbmem.blocks import VERDICT_LABELS, Block, Line, inline, tag
 from nbmem.records import Cleanup, Curve, Device, Explanation, Finding, Holder, Report, Undo
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
-from nbmem.render.devices import device_bar, unknowns
+from nbmem.render.devices import device_bar, not_counted, unknowns
 from nbmem.render.reports import by_device, gpus_first, shortened
 from nbmem.wording import device_name, size
 
@@ -51,7 +51,7 @@ def _device(device: Device, report: Report) -> str:
         tag("div", "bar", *segments, role="img", aria_label=f"{name}: {amount}"),
         line("The walk was partial." if report.partial else report_layouts.verdict_sentence(findings)),
         tag("div", "legend", *legend),
-        *(line(text, "quiet small") for text in unknowns(device)),
+        *(line(text, "quiet small") for text in [*not_counted(device), *unknowns(device)]),
     )
 
 

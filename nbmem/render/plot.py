@@ -56,21 +56,23 @@ def save(fig: Figure, path: str) -> None:
 
 
 def _draw(axes: Any, device: str, cells: Sequence[Cell]) -> None:
-    levels = [cell.start.get(device, 0) + cell.change.get(device, 0) for cell in cells]
-    peaks = [cell.start.get(device, 0) + cell.peak.get(device, 0) for cell in cells]
+    levels, peaks, are_exact = zip(*(_figures(cell, device) for cell in cells), strict=True)
     unit, unit_name = (wording.GIB, "GiB") if max(peaks) >= 2 * wording.GIB else (wording.MIB, "MiB")
     layers = _layers(device, cells, max(peaks))
     named = [sum(sizes[at] for sizes, _ in layers) for at in range(len(cells))]
     rest = [max(0, level - held) for level, held in zip(levels, named, strict=True)]
-    label = "Python and the rest" if device == "cpu" else "the rest"
+    in_ram = "Python, workers and the rest" if any(cell.workers for cell in cells) else "Python and the rest"
+    label = in_ram if device == "cpu" else "the rest"
     below = [0.0] * len(cells)
     for sizes, style in [(rest, {"color": "#c4c8ce", "label": label}), *layers]:
         above = [bottom + nbytes / unit for bottom, nbytes in zip(below, sizes, strict=True)]
         _band(axes, below, above, style)
         below = above
-    _mark_peaks(axes, [peak / unit for peak in peaks], below)
+    heights = [level / unit for level in levels]
+    _mark_peaks(axes, [peak / unit for peak in peaks], heights)
+    _mark_levels(axes, device, heights, below)
     top = max(range(len(cells)), key=peaks.__getitem__)
-    at_least = "at least " if device in cells[top].peak_at_least else ""
+    at_least = "" if are_exact[top] else "at least "
     where = f" in cell {cells[top].cell}" if cells[top].cell else ""
     title = f"{wording.device_name(device)} peaked at {at_least}{wording.size(peaks[top])}{where}"
     axes.set_title(title, loc="left", fontsize=_FONT_SIZE + 3, fontweight="bold")
@@ -88,6 +90,18 @@ def _draw(axes: Any, device: str, cells: Sequence[Cell]) -> None:
     )
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=handle.get_label(), usetex=False)
+
+
+def _figures(cell: Cell, device: str) -> tuple[int, int, bool]:
+    """The level at the cell's end, its peak, and whether that peak is exact."""
+    if device == "cpu" and cell._counted:
+        return cell._counted
+    start = cell.start.get(device, 0)
+    return (
+        start + cell.change.get(device, 0),
+        start + cell.peak.get(device, 0),
+        device not in cell.peak_at_least,
+    )
 
 
 def _layers(device: str, cells: Sequence[Cell], peak: int) -> list[tuple[list[int], dict[str, str]]]:
@@ -119,6 +133,21 @@ def _band(axes: Any, below: list[float], above: list[float], style: dict[str, st
         hatch=style.get("hatch"),
         label=style["label"],
     )
+
+
+def _mark_levels(axes: Any, device: str, levels: list[float], tops: list[float]) -> None:
+    """Draw the level across each bar whose names add up to more, and say why they do."""
+    taller = [at for at, top in enumerate(tops) if top > 1.001 * levels[at]]
+    xs = [x for at in taller for x in (at - 0.5, at + 0.5, at + 0.5)]
+    ys = [y for at in taller for y in (levels[at], levels[at], float("nan"))]
+    why = (
+        "was never written, as after\nnp.empty, and takes no RAM"
+        if device == "cpu"
+        else "is not allocated now"
+    )
+    if taller:
+        label = f"{wording.device_name(device)} used. The excess\n{why}"
+        axes.plot(xs, ys, color=axes.xaxis.label.get_color(), linewidth=2.5, label=label)
 
 
 def _mark_peaks(axes: Any, peaks: list[float], tops: list[float]) -> None:

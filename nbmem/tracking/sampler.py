@@ -9,15 +9,17 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbmem.devices import Usage
+from nbmem.devices import Usage, host
 from nbmem.devices import registry as backends
 from nbmem.errors import Faults
 from nbmem.libraries.torch import tensors
-from nbmem.records import ByName, Cell, Curve
+from nbmem.records import ByName, Cell, CountedRam, Curve
+from nbmem.wording import MIB
 
 INTERVAL = 0.02  # seconds
 _LINE_INTERVAL = 0.002
 _MOST_POINTS = 120
+_STEADY = 2 * MIB  # The first call of a function reads a few pages of its library from the file.
 
 
 class Sampler:
@@ -56,14 +58,20 @@ def _highest(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
 
 
 class CellSampler(Sampler):
-    """A peak is exact if it sets a new record, or with `exact` on a device that can trace its allocations."""
+    """A peak is exact if it sets a new record, or with `exact` on a device that can trace its allocations.
+
+    A cell's change and peak of RAM are in the resident size. Its curve, and its level in a plot, are in what
+    limits count.
+    """
 
     def __init__(self, exact: bool = False) -> None:
         super().__init__(INTERVAL)
         self.in_workers = 0  # The guard notes the most that it has seen.
         self._start = backends.usage()
-        self._points = [(0.0, {device: usage.used for device, usage in self._start.items()})]
-        self._spacing, self._highest, self._traced = INTERVAL, self._points[0][1], set[str]()
+        self._highest = {device: usage.used for device, usage in self._start.items()}
+        self._gaps: tuple[int, ...] = ()  # the least and the most that the two measures of RAM differed by
+        self._points = [(0.0, self._as_counted(self._highest))]
+        self._spacing, self._traced = INTERVAL, set[str]()
         self._traces = [backend.trace_peaks() for backend in backends.BACKENDS] if exact else []
         self._started = time.perf_counter()
 
@@ -74,10 +82,16 @@ class CellSampler(Sampler):
     def curve(self, cell: int | None) -> Curve:
         return Curve(cell, tuple(self._points))
 
+    def _as_counted(self, levels: dict[str, int]) -> dict[str, int]:
+        counted = host.counted_ram()
+        gaps = *self._gaps, levels["cpu"] - counted
+        self._gaps = min(gaps), max(gaps)
+        return levels | {"cpu": counted}
+
     def sample(self) -> None:
         """A long run gets fewer points a second. Each is the highest of the samples that it stands for."""
-        now, points = backends.levels(), self._points
-        self._highest = _highest(self._highest, now)
+        levels, points = backends.levels(), self._points
+        self._highest, now = _highest(self._highest, levels), self._as_counted(levels)
         if len(points) > 1 and self.seconds - points[-1][0] < self._spacing:
             points[-1] = points[-1][0], _highest(points[-1][1], now)
         else:
@@ -92,7 +106,9 @@ class CellSampler(Sampler):
         """The run so far. `words` are the attributes that its code mentions."""
         with self._sampling:
             seconds, end = self.seconds, backends.usage()
-            self._points.append((seconds, {device: usage.used for device, usage in end.items()}))
+            self._points.append(
+                (seconds, self._as_counted({device: usage.used for device, usage in end.items()}))
+            )
             traced = {name: each for read in self._traces if read for name, each in read(words).items()}
             self._traces = []
             self._traced |= {device for device, (_, is_complete) in traced.items() if is_complete}
@@ -107,7 +123,18 @@ class CellSampler(Sampler):
             if not (device in self._traced or now.peak > old.peak or highest >= now.peak == old.peak):
                 at_least.append(device)
         figures = ByName(start), ByName(change), ByName(peak)
-        return Cell(cell, seconds, *figures, tuple(at_least), failed, workers=self.in_workers)
+        counted = self._counted_ram(start["cpu"] + peak["cpu"], is_exact="cpu" not in at_least)
+        return Cell(
+            cell, seconds, *figures, tuple(at_least), failed, workers=self.in_workers, _counted=counted
+        )
+
+    def _counted_ram(self, resident_peak: int, is_exact: bool) -> CountedRam:
+        """The system only records the resident peak. That tells this one if files and workers stood still."""
+        levels = [each["cpu"] for _, each in self._points]
+        least_gap, most_gap = self._gaps
+        if most_gap - least_gap > _STEADY:
+            return CountedRam(levels[-1], max(levels), is_peak_exact=False)
+        return CountedRam(levels[-1], max(*levels, resident_peak - most_gap), is_exact)
 
 
 @dataclass(eq=False)

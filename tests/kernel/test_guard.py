@@ -56,7 +56,7 @@ def test_without_the_guard_the_kernel_is_killed(kernel):
             "kept in source() is growing",
         ),
         ("rows = []\nwhile True: rows.append(np.ones(2**17)); await asyncio.sleep(0.001)", "rows is growing"),
-        ("rows = [chunk() for _ in range(2000)]", "No variable explains it"),
+        ("rows = [chunk() for _ in range(2000)]", "No variable was seen to keep growing"),
     ],
 )
 def test_a_growing_cell_is_stopped_and_the_holder_named(kernel, code, culprit):

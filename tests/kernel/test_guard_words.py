@@ -130,11 +130,11 @@ LEAKS = {
     "an argument": ("feats = []\nfill(feats)", "%memclean feats sys.last_traceback"),
     "an attribute": (
         "run = types.SimpleNamespace(log={'x': []})\nfill(run.log['x'])",
-        "run.log['x'].clear()",
+        "run.log['x'].clear()\n%memclean",
     ),
     "also an attribute": (
         "feats = []\nrun = types.SimpleNamespace(all=feats)\nfill(feats)",
-        "run.all.clear()",
+        "run.all.clear()\n%memclean",
     ),
     "a local": ("fill([])", "%memclean"),
     "the largest": (
@@ -145,27 +145,34 @@ LEAKS = {
         "rows = []\nwhile True: rows.append([str(len(rows))] * 40)",
         "%memclean rows --no-undo",
     ),
+    "many tensors": ("rows = []\nwhile True: rows.append(torch.ones(2**13))", "%memclean rows --no-undo"),
+    "text": (
+        "rows = []\nwhile True: rows.append('é' * 2**17 + str(len(rows))); time.sleep(1e-4)",
+        "%memclean rows --no-undo",
+    ),
     "graphs": (f"{TINY}while True: losses.append(m(x).mean())", "%memclean losses --no-undo"),
 }
 
 
+def command_in(error):
+    return error.partition(":\n")[2]
+
+
 @pytest.mark.parametrize("kind", LEAKS)
-def test_the_last_line_of_a_stop_frees_the_memory(kernel, kind):
+def test_the_command_of_a_stop_frees_the_memory(kernel, kind):
     code, expected = LEAKS[kind]
     kernel.limit(220)
-    command = stop(kernel, code).error.splitlines()[-1]
+    command = command_in(stop(kernel, code).error)
     assert command == expected
     before = anonymous(kernel.process.pid)
     kernel.run(command)
-    if not command.startswith("%"):
-        kernel.run("__import__('ctypes').CDLL(None).malloc_trim(0);")
     assert before - anonymous(kernel.process.pid) > 100 * MIB
 
 
 def test_a_list_that_a_cell_has_shown_is_freed_too(kernel):
     shown = kernel.run("feats = []; feats").count
     kernel.limit(220)
-    command = stop(kernel, "while True: feats.append(chunk())").error.splitlines()[-1]
+    command = command_in(stop(kernel, "while True: feats.append(chunk())").error)
     assert command == f"%memclean feats Out[{shown}]"
     before = anonymous(kernel.process.pid)
     kernel.run(command)
@@ -176,7 +183,7 @@ def test_a_stop_after_a_small_cell_has_a_command_too(kernel):
     kernel.run("feats = [np.ones(2**17) for _ in range(200)]")
     kernel.limit(50)
     errors = (kernel.run("feats.append(np.ones(3 * 2**17))", raises=None).error for _ in range(20))
-    command = next(filter(None, errors)).splitlines()[-1]
+    command = command_in(next(filter(None, errors)))
     before = anonymous(kernel.process.pid)
     kernel.run(command)
     assert before - anonymous(kernel.process.pid) > 190 * MIB

@@ -121,6 +121,9 @@ def test_the_schema(script):
         "mapped",
         "workers",
         "unattributed",
+        "counted",
+        "swapped",
+        "unwritten",
     ]
     assert data["holders"][0].keys() >= {"name", "device", "retained", "reachable", "cell"}
     finding = next(each for each in data["findings"] if each["kind"] == "graph")

@@ -1,5 +1,8 @@
 """RAM. `process` reads what this process has, `malloc` what glibc keeps of that, and `workers` what child
 processes add. `limits` knows where RAM runs out.
+
+There are two measures of it. The resident size is what `Device.used` and a cell's change are. What limits
+count has the workers too, but not the pages of files. Every level that is displayed is the second.
 """
 
 from __future__ import annotations
@@ -13,13 +16,20 @@ from nbmem import thresholds
 from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Usage, amount_in, cache_finding
 from nbmem.devices.host import malloc, process
 from nbmem.devices.host.limits import tightest_limit
-from nbmem.devices.host.workers import added_ram
+from nbmem.devices.host.workers import added_ram, latest_estimate
 from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
 from nbmem.heap import Extent, safe_access
 from nbmem.records import ByName, Device, Finding
+from nbmem.wording import MIB
 
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 _SMALL_OBJECT = 56  # A typical size. Python keeps small objects outside malloc, and only tells their count.
+_LARGE_BUFFER = MIB  # Asking the system about each smaller buffer would take too long.
+
+
+def counted_ram() -> int:
+    """RAM as limits count it. It is cheap enough to sample."""
+    return process.anonymous() + latest_estimate()
 
 
 class Host(Backend):
@@ -51,7 +61,7 @@ class HostLedger(Ledger):
     list_processes = "`!ps -eo pid,rss,args --sort=-rss | head`"
 
     def breakdown(self) -> Device:
-        used = process.resident()
+        used, anonymous, swapped = process.resident(), process.anonymous(), process.swapped()
         # Pages that were never written are not resident, so `live` can exceed `used`.
         rest, cached, in_workers = max(0, used - self.live), malloc.cached(), added_ram()
         unknown = {}
@@ -68,8 +78,18 @@ class HostLedger(Ledger):
             mapped=sum(buffer.mapped for buffer in self.buffers),
             workers=in_workers,
             unattributed=max(0, rest - (cached or 0)),
+            counted=anonymous + (in_workers or 0),
+            swapped=swapped,
+            # Pages in swap are absent too. Whatever the buffers have beyond the process's own must be absent.
+            unwritten=max(0, self._absent() - swapped, self.live - anonymous),
             unknown=ByName(unknown),
         )
+
+    def _absent(self) -> int:
+        """How much of the large buffers is not in RAM. A batch is left out, since it is not one range."""
+        large = (each for each in self.buffers if each.nbytes >= _LARGE_BUFFER and not each.mapped)
+        ranges = ((each.address, each.nbytes) for each in large)
+        return sum(malloc.absent_bytes(*each) for each in ranges if malloc.is_whole_allocation(*each))
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterator[Finding]:
         if device.cached and device.cached >= max(threshold, thresholds.NOTICEABLE_CACHE):

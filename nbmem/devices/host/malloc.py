@@ -14,6 +14,7 @@ from nbmem.wording import MIB
 _THREAD_ARENA_ALIGNMENT = 64 * MIB
 _INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _SECONDS_PER_CHUNK = 1e-7
+_BYTES_PER_QUERY = 1024 * MIB  # The answer takes a byte for each page, and RAM may be nearly full.
 _free_chunks = 0  # at the last reading
 
 
@@ -74,11 +75,14 @@ def _is_arena(mapping: process.MappedRange) -> bool:
 def absent_bytes(address: int, nbytes: int) -> int:
     """How much of this range is not resident: never written, or trimmed. Linux only."""
     first = address + -address % mmap.PAGESIZE
-    pages = (address + nbytes - first) // mmap.PAGESIZE
-    resident = ctypes.create_string_buffer(max(0, pages))
-    if pages < 1 or _libc().mincore(ctypes.c_void_p(first), ctypes.c_size_t(pages * mmap.PAGESIZE), resident):
-        return 0
-    return resident.raw.count(0) * mmap.PAGESIZE
+    end, absent = first + (address + nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE, 0
+    for start in range(first, end, _BYTES_PER_QUERY):
+        length = min(_BYTES_PER_QUERY, end - start)
+        resident = ctypes.create_string_buffer(length // mmap.PAGESIZE)
+        if _libc().mincore(ctypes.c_void_p(start), ctypes.c_size_t(length), resident):
+            return 0
+        absent += resident.raw.count(0) * mmap.PAGESIZE
+    return absent
 
 
 def trim() -> None:

@@ -78,6 +78,10 @@ def anonymous() -> int:
     return sum_figures(status(), "RssAnon", "RssShmem", "VmSwap") or resident()
 
 
+def swapped() -> int:
+    return sum_figures(status(), "VmSwap")
+
+
 def writable_address_space() -> int:
     """What has been asked for, written to or not. Zero where that is unknown."""
     return sum_figures(status(), "VmData")

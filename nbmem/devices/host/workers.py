@@ -14,6 +14,7 @@ from nbmem.devices.host.process import parse_figures, read_small_file, status, s
 from nbmem.records import Worker
 
 _MOST_NEW_PIDS = 500  # With more new pids than this since the last sample, a full scan is no slower.
+_latest_estimate = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -92,6 +93,11 @@ def added_ram() -> int | None:
     return max(0, total - _charged_to_forks()) if children else 0
 
 
+def latest_estimate() -> int:
+    """What `Workers.estimate` last returned. The guard keeps it fresh while a cell runs."""
+    return _latest_estimate
+
+
 class Workers:
     """Measuring one takes about 15 ms a GiB, so a sample measures one, and estimates the rest by RssAnon."""
 
@@ -104,8 +110,10 @@ class Workers:
 
     def estimate(self, pause_factor: float) -> int:
         """The bytes that all children add. After a measurement it waits `pause_factor` times as long."""
+        global _latest_estimate
         with self._lock:
             if not self._find():
+                _latest_estimate = 0
                 return 0
             if (started := time.monotonic()) >= self._paused_until:
                 pid = min(self._children, key=lambda pid: self._children[pid].measured_at)
@@ -123,7 +131,8 @@ class Workers:
                     # It has let go of pages that it shared, as a fork does when it starts another program.
                     child.share, self._shared, self._changed_at = 0, 0, time.monotonic()
                 total += max(0, child.private + anonymous - child.anonymous)
-            return total + self._shared
+            _latest_estimate = total + self._shared
+            return _latest_estimate
 
     def read(self) -> tuple[Worker, ...]:
         """Each child, largest first."""
@@ -176,7 +185,9 @@ class Workers:
         if anonymous is None:
             self._remove(pid)
         elif measured is not None:
-            private, child.share = measured
+            private, share = measured
+            # Pages that it has stopped sharing are now among its private ones, and must not count twice.
+            self._shared, child.share = max(0, self._shared - max(0, child.share - share)), share
             child.first = private if child.first is None else child.first
             # If it started another program meanwhile, the measurement goes with the earlier, larger RssAnon.
             child.private, child.anonymous = private, max(anonymous, _anonymous(pid) or 0)

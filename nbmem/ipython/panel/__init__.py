@@ -185,7 +185,8 @@ class Panel(Watcher):
     def _draw_chart(self, running: CellSampler | None = None) -> None:
         curves = list(self._session.history.curves)
         curves = [*curves[-11:], running.curve(self._session.history.cell)] if running else curves
-        self._view.chart.value = markup.chart(curves, backends.levels(), bool(running))
+        now = backends.levels() | {"cpu": self._session.ram.level(pause_factor=50)}
+        self._view.chart.value = markup.chart(curves, now, bool(running))
 
     def _run_jobs(self) -> bool:
         """Run the queued jobs. Returns whether there were any."""
