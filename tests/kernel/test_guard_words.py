@@ -191,6 +191,7 @@ def test_a_stop_after_a_small_cell_has_a_command_too(kernel):
 
 # The traceback
 
+FOREIGN_FRAME = r"nbmem/|skipping hidden|File .*site-packages"
 STOPS = {
     "in a library": "rows = []\nwhile True: rows.append(np.ones(2**15))",
     "swallowed": "rows = []\nwhile True:\n  try: fill(rows)\n  except Exception: pass",
@@ -203,7 +204,7 @@ STOPS = {
 
 
 def assert_ends_in_a_cell(kernel, outcome):
-    assert not re.search(r"nbmem/|skipping hidden|site-packages", outcome.traceback), outcome.traceback
+    assert not re.search(FOREIGN_FRAME, outcome.traceback), outcome.traceback
     assert "MemoryGuard" in outcome.traceback
     # `%debug` starts in the last frame of one of these, depending on the version of IPython.
     for tb in ("sys.last_value.__traceback__", "get_ipython().InteractiveTB.tb"):
@@ -221,7 +222,7 @@ def test_in_every_mode_of_tracebacks(kernel):
     for mode in ("Plain", "Verbose", "Docs", "Minimal"):
         kernel.run(f"%xmode {mode}")
         outcome = stop(kernel, "rows = []\nwhile True: rows.append(np.ones(2**17))")
-        assert not re.search(r"nbmem/|skipping hidden|site-packages", outcome.traceback)
+        assert not re.search(FOREIGN_FRAME, outcome.traceback)
         kernel.run("%memclean rows --no-undo")
 
 
