@@ -32,7 +32,9 @@ from nbmem.libraries.stdlib import built_in_base
 from nbmem.wording import MIB
 
 _PLAIN = frozenset(map(id, (*CONTAINERS, *ATOMS, frozenset, bytearray, complex, range, decimal.Decimal)))
-_CHECK_EVERY = 8192  # objects between checks of the RAM that is left
+_CHECK_EVERY = MIB  # Pickling may take about this much between two checks of the RAM that is left.
+_MEMO_ENTRY = 128  # bytes
+_UTF8_BYTES = 3  # for a character, in nearly all text
 _AMPLE_ROOM = 256 * MIB  # With this much RAM left, saving goes on however much it has taken.
 _COPIES_IN_PICKLING = 3  # FAISS fills a growing vector, copies it to an array, and that to bytes.
 _DATES = (datetime.date, datetime.time, datetime.timedelta)
@@ -66,7 +68,7 @@ class Saver(pickle.Pickler):
         self._data, self._snapshot, self._heap = data, snapshot, snapshot.heap
         self._libraries = libraries.imported()
         self._selection, self._written = selection, selection.written()
-        self._initial_room, self._count = snapshot.ram.left(), 0
+        self._initial_room, self._unchecked = snapshot.ram.left(), 0
         self._places: set[int] = set()  # ids of the containers that restores write into
         written = map(self._heap.objects.__getitem__, self._written)
         self._weak_targets = {id(ref): obj for obj in written for ref in plain_weakrefs(obj)}
@@ -86,11 +88,13 @@ class Saver(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
         """pickle calls this first for each object. With None it writes the object, and otherwise this key."""
-        self._count += 1
-        is_due = self._count % _CHECK_EVERY == 0
-        if is_due and self._snapshot.ram.left() < min(self._initial_room // 2, _AMPLE_ROOM):
-            # The pickler remembers each object, which for many small ones takes more RAM than they do.
-            raise NbmemError("too little RAM is left to save so many objects")
+        # The pickler remembers each object, and leaves a UTF-8 copy in each string that is not ASCII.
+        copy = _UTF8_BYTES * len(obj) if type(obj) is str and not obj.isascii() else 0
+        self._unchecked += _MEMO_ENTRY + copy
+        if self._unchecked >= _CHECK_EVERY:
+            self._unchecked = 0
+            if self._snapshot.ram.left() - copy < min(self._initial_room // 2, _AMPLE_ROOM):
+                raise NbmemError("too little RAM is left to save so many objects")
         if obj is self._data:
             return "data", 0
         if type(obj) is _Key:

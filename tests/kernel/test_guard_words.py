@@ -169,6 +169,16 @@ def test_the_command_of_a_stop_frees_the_memory(kernel, kind):
     assert before - anonymous(kernel.process.pid) > 100 * MIB
 
 
+def test_saving_text_for_undo_near_the_limit_is_refused_before_it_passes_it(kernel):
+    kernel.run("rows = ['é' * 2**17 + str(n) for n in range(2000)]")
+    kernel.limit(100)
+    before = anonymous(kernel.process.pid)
+    outcome = kernel.run("%memclean rows", raises=None)
+    assert "--no-undo" in outcome.error + outcome.text
+    assert anonymous(kernel.process.pid) - before < 70 * MIB
+    kernel.run("assert len(rows) == 2000")
+
+
 def test_a_list_that_a_cell_has_shown_is_freed_too(kernel):
     shown = kernel.run("feats = []; feats").count
     kernel.limit(220)
