@@ -259,9 +259,8 @@ class Finding(Result):
     projected: int | None = None
     number: int = 0
     fix: str | None = field(default=None, kw_only=True)  # Python that frees it when run as a cell
-    _has_code_below: bool = field(
-        default=False, metadata=DISPLAY_ONLY, kw_only=True
-    )  # `advice` leads to `fix`
+    # Its `advice` leads up to `fix`, which is too long to be part of the sentence.
+    _has_code_below: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _buffers: int = field(default=0, metadata=DISPLAY_ONLY)
     _subject: str = field(default="", metadata=DISPLAY_ONLY)
     _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer

@@ -139,7 +139,8 @@ def what_is_left(plan: Plan, snapshot: Snapshot) -> list[str]:
     findings = sorted((f for each in left for f in findings_of(snapshot, each)), key=lambda f: -f.bytes)
     notes = []
     for finding in findings[:_MOST_LEFT]:
-        start = f"{size(finding.bytes)} is still {'leaked' if finding.verdict == 'leak' else 'probably unwanted'}."
+        state = "leaked" if finding.verdict == "leak" else "probably unwanted"
+        start = f"{size(finding.bytes)} is still {state}."
         if finding.action:
             loses = "" if finding.action.lossless else " (cannot be undone)"
             number = snapshot.history.shown.add(finding)

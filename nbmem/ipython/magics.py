@@ -91,7 +91,7 @@ class MemoryMagics(Magics):
     @line_magic
     @_with_one_line_errors
     def memwhy(self, line: str) -> None:
-        """Show every path that holds an object, and what dropping each would free.
+        """Show every path that holds an object, what dropping each would free, and the next step.
 
         ::
 
@@ -200,6 +200,7 @@ class MemoryMagics(Magics):
             %memclean --stale          stale models too, with their optimizers
             %memclean 2 3              the fixes for findings 2 and 3 of the last report
             %memclean model optimizer  remove these names
+            %memclean model            after `del model`, free what still holds it
             %memclean --dry-run        only show what would happen
             %memclean --no-undo        save nothing to disk
         """
@@ -260,7 +261,7 @@ class MemoryMagics(Magics):
 
             %memtrack model = build_model()
 
-            %memtrack on      a one-line summary under every cell that moves memory
+            %memtrack on      a line under every cell that moves memory, and under a `del` that frees nothing
             %memtrack off
 
         Options::

@@ -106,7 +106,7 @@ def unused(failure: Failure) -> Cause | None:
 
 def other_process(failure: Failure) -> Cause | None:
     device, request, name = failure.device, failure.request, "Another process"
-    others = failure.limit.used - failure.used if failure.is_ram else device.other_processes
+    others = failure.limit.others if failure.is_ram else device.other_processes
     whose, advice = "other processes, often other notebooks' kernels", ""
     if others is None and request.allocated is not None:  # The driver does not say, but the error does.
         accounted = (request.free or 0) + request.allocated + (request.unallocated or 0)
@@ -154,7 +154,8 @@ def fragmentation(failure: Failure) -> Cause | None:
         after = ledger.would_return([heap.buffers[node] for node in moved]) or 0
         gain = after - (ledger.would_return(()) or 0) - heap.size(moved)
         packs = f"`%memclean {' '.join(found)}`, then `%memundo`, packs what pins them together, and gains"
-        advice = f"{packs} about {size(max(0, gain))}. {failure.enough(gain, gain - failure.size(failure.own))} {advice}"
+        outlook = failure.enough(gain, gain - failure.size(failure.own))
+        advice = f"{packs} about {size(max(0, gain))}. {outlook} {advice}"
     return Cause("fragmentation", in_pieces, summary, advice)
 
 
@@ -172,9 +173,8 @@ def _piled_up(failure: Failure, name: str, buffers: set[int], summary: str, advi
         return None
     diagnoses = ((each, diagnosis_for(snapshot, each)) for each in failure.findings if each.action)
     targets: list[str | Finding] = [each for each, found in diagnoses if found and found.buffers & buffers]
-    mask = max(snapshot.heap.buffers_by_mask.items(), key=lambda pair: failure.size(buffers & set(pair[1])))[
-        0
-    ]
+    by_mask = snapshot.heap.buffers_by_mask
+    mask = max(by_mask, key=lambda each: failure.size(buffers.intersection(by_mask[each])))
     if name == "collection" or not targets:
         targets = [owner.name for owner in snapshot.heap.owners_in(mask) if owner.kind is Kind.NAME]
     return Cause(name, nbytes, summary, f"{advice}\n{failure.before_another_try(targets)}".strip())
@@ -200,8 +200,9 @@ def graphs(failure: Failure) -> Cause | None:
     passes = count_passes(snapshot, snapshot.graph_nodes & snapshot.heap.above(saved))
     if passes.separate < thresholds.PASSES:
         return None
+    variable, _ = _main_variable(failure, saved)
     summary = (
-        f"Autograd graphs are piling up: {_main_variable(failure, saved)[0]} keeps {size(failure.size(saved))} "
+        f"Autograd graphs are piling up: {variable} keeps {size(failure.size(saved))} "
         f"that {passes.separate:,} separate forward passes saved for backward."
     )
     return _piled_up(failure, "graphs", saved, summary, passes.remedies)

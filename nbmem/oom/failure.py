@@ -11,11 +11,10 @@ from nbmem import thresholds, wording
 from nbmem.analysis import Snapshot
 from nbmem.cleaning.plan import Plan, make_plan
 from nbmem.devices import FailedAllocation
-from nbmem.devices.host import process
 from nbmem.devices.host.limits import Limit
 from nbmem.heap import Cut, Kind, Owner, names
 from nbmem.libraries.torch import layers, models
-from nbmem.records import Device, Finding, Layer, Report
+from nbmem.records import Finding, Layer, Report
 from nbmem.wording import size
 
 _MINOR_ACTIVATIONS = 10  # Activations under 1/10 of the memory in use do not explain the error.
@@ -39,10 +38,10 @@ class Failure:
         self.snapshot, self.request, self.limit, self.earlier = snapshot, request, limit, earlier
         heap, history, device = snapshot.heap, snapshot.history, report.devices[request.device]
         self.ledger, self.is_ram = snapshot.ledgers[device.name], device.name == "cpu"
-        self.device = device = _as_counted_by(limit, device) if self.is_ram else device
+        self.device = device = replace(device, limit=limit.total) if self.is_ram else device
         self.total = device.limit or 0
         if self.is_ram:
-            self.used, free = (device.used or 0) + (device.workers or 0), limit.room
+            self.used, free = device.counted or 0, limit.room
         else:
             self.used, free = request.allocated or device.live or 0, request.free or 0
         self.findings = [f for f in report.findings if f.device == device.name and f.verdict != "cache"]
@@ -141,10 +140,3 @@ class Failure:
         if (nbytes if sure is None else sure) < self.needed:
             return f"The request was {size(self.short_by)} short, so that may not get the cell much further."
         return f"That would be enough for this request, which was {size(self.short_by)} short."
-
-
-def _as_counted_by(limit: Limit, ram: Device) -> Device:
-    """RAM as the limit that was hit counts it: without the pages of files."""
-    in_files = max(0, (ram.used or 0) - process.anonymous())
-    rest = max(0, (ram.unattributed or 0) - in_files)
-    return replace(ram, limit=limit.total, used=(ram.used or 0) - in_files, unattributed=rest)

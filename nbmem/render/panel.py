@@ -65,7 +65,9 @@ def finding(found: Finding) -> str:
 def finding_details(found: Finding) -> str:
     paths = (tag("code", "path", escape(shortened(path))) for path in found.paths)
     title = "Path and advice" if found.paths else "Advice"
-    return tag("details", "", f"<summary>{title}</summary>", *paths, line(found.advice))
+    code = report_layouts.code_below(found)
+    below = tag("code", "path fix", escape(code)) if code else ""
+    return tag("details", "", f"<summary>{title}</summary>", *paths, line(found.advice), below)
 
 
 def holder(row: Holder) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from nbmem import wording
 from nbmem.blocks import Block, FindingBox, Fold, Line, MiniBar, Table, mini_bars
 from nbmem.records import Crash, Explanation, Finding, Holder, Layer, Notice, OutOfMemory, Report, Worker
-from nbmem.render.devices import device_bar, device_blocks, total
+from nbmem.render.devices import device_blocks, total
 from nbmem.wording import device_name, size
 
 _MOST_ROWS = 15
@@ -177,7 +177,8 @@ def out_of_memory_blocks(result: OutOfMemory) -> list[Block]:
     what = "RAM" if result.device.name == "cpu" else f"memory on {result.device.name}"
     blocks: list[Block] = [Line(f"Out of {what}.{asked}")]
     blocks += [Line(result.summary, "heading"), *map(Line, result.advice.splitlines())]
-    details: list[Block] = [device_bar(result.device, result.findings), *_holder_table(result.holders)]
+    details: list[Block] = device_blocks(result.device, result.findings)
+    details += _holder_table(result.holders)
     details += [*layer_table(result.modules), *_worker_table(result.workers)]
     details += (block for finding in result.findings[:_MOST_FINDINGS] for block in finding_blocks(finding))
     return [*blocks, Fold(Line("Details, as in `%memreport`", "quiet"), details)]

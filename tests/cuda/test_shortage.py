@@ -157,7 +157,9 @@ def test_enough_allows_for_what_the_cell_left_behind(notebook):
     notebook.run(cell)
 
 
-SUM = "total = 0\nfor _ in range(250):\n    loss = model(torch.ones(1024, 8, device='cuda')).mean(); total += loss"
+SUM = """total = 0
+for _ in range(250):
+    loss = model(torch.ones(1024, 8, device='cuda')).mean(); total += loss"""
 
 
 @pytest.mark.parametrize(

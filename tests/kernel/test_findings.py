@@ -290,7 +290,8 @@ LEAKS = {
         40,
         "log",
         [
-            "model = Net(); log = {k: model(batch).sum() for k in ('a`b', 'it\\'s', '{0}', '[\\n', float('nan'))}"
+            "model = Net()\n"
+            "log = {k: model(batch).sum() for k in ('a`b', 'it\\'s', '{0}', '[\\n', float('nan'))}"
         ],
     ),
     "losses that were also displayed": (
@@ -453,7 +454,8 @@ HEALTHY = {
     "cells between forward and backward": ["model = Net(); loss = model(batch).sum()", *IDLE[:3]],
     "unrolled sequence": [
         "cell = nn.GRUCell(8, 256); h, loss, losses = torch.zeros(256, 256), 0, []",
-        "for t in range(20):\n    h = cell(torch.ones(256, 8), h); losses.append(h.mean()); loss += losses[-1]",
+        "for t in range(20):\n"
+        "    h = cell(torch.ones(256, 8), h); losses.append(h.mean()); loss += losses[-1]",
     ],
     "a few passes for one backward": ["model = Net(); loss = sum(model(batch).mean() for _ in range(4))"],
     "one pass through many branches": [

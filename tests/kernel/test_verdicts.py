@@ -180,7 +180,8 @@ def test_a_librarys_own_tables_are_not_accused_at_any_threshold(notebook):
 def test_a_report_runs_no_code_of_a_containers_subclass(notebook, base):
     notebook.cells(
         f"calls = []\nclass Row({base}): pass\n"
-        "for name in '__iter__ __len__ __getitem__ __contains__ __bool__ __repr__ __eq__ __reversed__'.split():\n"
+        "names = '__iter__ __len__ __getitem__ __contains__ __bool__ __repr__ __eq__ __reversed__'\n"
+        "for name in names.split():\n"
         "    setattr(Row, name, lambda *_, name=name: calls.append(name))",
         "model = Net(); trials = [Row([Net(), 0.5]) for _ in range(3)]; kept = Row([model]); rows = []",
         "losses = Row([Net()(batch).mean(), mib(8)[:1], np.ones(2**20)[:1]]); del model",

@@ -95,7 +95,8 @@ class HostLedger(Ledger):
         if device.cached and device.cached >= max(threshold, thresholds.NOTICEABLE_CACHE):
             summary = "About this much has been freed, and is kept by malloc, which will reuse it."
             advice = "`%memclean` gives it back to the system."
-            yield cache_finding("malloc-cache", "cpu", device.cached, summary, advice, "Trim malloc")
+            fix = "import ctypes\nctypes.CDLL(None).malloc_trim(0);"
+            yield cache_finding("malloc-cache", "cpu", device.cached, summary, advice, "Trim malloc", fix)
 
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
         if (cached := malloc.cached()) is None:
