@@ -261,6 +261,7 @@ class Finding(Result):
     fix: str | None = field(default=None, kw_only=True)  # Python that frees it when run as a cell
     # Its `advice` leads up to `fix`, which is too long to be part of the sentence.
     _has_code_below: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
+    _is_training_bug: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _buffers: int = field(default=0, metadata=DISPLAY_ONLY)
     _subject: str = field(default="", metadata=DISPLAY_ONLY)
     _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer

@@ -63,7 +63,7 @@ class Diagnosis:
     fix: str | None = None  # Code to use in place of the action's.
     safe: bool = False  # `%memclean` takes it.
     stale: bool = False  # `%memclean --stale` takes it.
-    always_show: bool = False  # It is a bug as well as a leak, so its size does not matter.
+    is_training_bug: bool = False  # Then it is shown at any size.
     when_full: tuple[str, int] | None = None  # The device and size of a bounded container, once full.
     actions: list[Action] = field(default_factory=list, init=False)  # `diagnose` lists all that apply.
 

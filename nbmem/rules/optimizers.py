@@ -88,7 +88,7 @@ def _orphaned(snapshot: Snapshot, node: int, remedy: Remedy, dropped: DroppedNam
         if dropped and (cell := _stepped_in_vain(snapshot, node, snapshot.weights(model), dropped.cell)):
             found.summary += f" It was stepped in cell {cell}, but does not train the new `{dropped.name}`: "
             found.summary += f"`{name}.step()` silently updates the old one, if anything."
-            found.always_show, found.advice = True, "Make a new optimizer whenever you make a new model."
+            found.is_training_bug, found.advice = True, "Make a new optimizer whenever you make a new model."
             if new := _new_optimizer(snapshot, node, model):
                 others = [change for change in remedy.changes if node not in change.cut.targets]
                 found.fix = "\n".join(filter(None, [new, code_of(snapshot, others)]))
@@ -154,7 +154,7 @@ def _with_replaced_layer(snapshot: Snapshot, node: int, lost: set[int]) -> Diagn
         advice="Make a new optimizer whenever you replace a layer.",
         buffers=snapshot.would_free(Cut.of_edges(edges)),
         fix=_new_optimizer(snapshot, node, model) if is_only_holder else None,
-        always_show=bool(cell),
+        is_training_bug=bool(cell),
     )
 
 
@@ -190,7 +190,7 @@ def find_replaced_optimizers(snapshot: Snapshot) -> Iterator[Diagnosis]:
             found.advice = f"`{successor}` needs a scheduler of its own."
             stepped_in = snapshot.history.stepped_in.get(id(snapshot.objects[(in_use or successors)[0]]), 0)
             used_in = (usage.used_in for usage in snapshot.usages(schedulers))
-            found.always_show = stepped_in >= (dropped.cell or 1) and stepped_in in used_in
+            found.is_training_bug = stepped_in >= (dropped.cell or 1) and stepped_in in used_in
         yield found
 
 

@@ -105,6 +105,7 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
             advice=advice,
             fix=fix or (_through_nbmem(diagnosis.kind, paths) if actions else None),
             _has_code_below=has_code_below,
+            _is_training_bug=diagnosis.is_training_bug,
             safe=diagnosis.safe and bool(actions),
             action=next(iter(labels), None),
             _other_actions=tuple(labels[1:]),
@@ -212,7 +213,7 @@ def _savings(snapshot: Snapshot, diagnosis: Diagnosis, changes: list[Change]) ->
         device, _ = diagnosis.when_full
         return {device: sizes[device]}
     shown = {device: nbytes for device, nbytes in sizes.items() if nbytes >= max(1, snapshot.threshold)}
-    if not shown and diagnosis.always_show:
+    if not shown and diagnosis.is_training_bug:
         return dict((+sizes).most_common(1)) or {"cpu": 0}
     return shown
 

@@ -28,7 +28,7 @@ from nbmem.devices import registry as backends
 from nbmem.errors import CannotSave, MemoryBudgetError, NbmemError, suggestion
 from nbmem.heap import safe_access
 from nbmem.libraries import ipython
-from nbmem.records import ByName, Cell, Cleanup, Repeats, Tracked
+from nbmem.records import ByName, Cell, Cleanup, Finding, Repeats, Tracked
 from nbmem.runs.breakdowns import LayerTracker, LineTracer
 from nbmem.session import Session
 from nbmem.tracking.sampler import CellSampler, LineSampler, Section
@@ -235,6 +235,11 @@ def _judge_repeats(series: Sequence[_Sizes]) -> Repeats:
     return Repeats(tuple(map(ByName, kept)), ByName(growth), tuple(dict.fromkeys(into)), steady_after)
 
 
+def _key(finding: Finding) -> tuple[object, ...]:
+    """A finding is new again when it turns out to be a training bug."""
+    return finding._identity, finding.device, finding._is_training_bug
+
+
 class Baseline:
     """The buffers, findings and variables at one moment. It holds none of the user's objects."""
 
@@ -247,7 +252,7 @@ class Baseline:
         scope, births = snapshot.scope, snapshot.births
         self._sizes = {births[node].serial: buffer.nbytes for node, buffer in snapshot.heap.buffers.items()}
         findings = reports.report(snapshot).findings
-        self._findings = {(each._identity, each.device): each.bytes for each in findings}
+        self._findings = {_key(each): each.bytes for each in findings}
         self._variables = {name: id(scope.namespace.get(name)) for name in scope.names()}
 
     def compare(self, run: Cell) -> Tracked:
@@ -264,7 +269,7 @@ class Baseline:
         findings = (
             each
             for each in reports.report(snapshot).findings
-            if each.bytes - self._findings.get((each._identity, each.device), -threshold) >= max(1, threshold)
+            if each.bytes - self._findings.get(_key(each), -threshold) >= max(1, threshold)
         )
         notes = reports.notes(snapshot, max(0, run.change["cpu"]), cells=[run.cell])
         return Tracked(run, tuple(survivors), tuple(findings), notes=notes, _is_partial=snapshot.is_partial)

@@ -94,6 +94,12 @@ def test_the_training_bug_is_shown_at_any_size(notebook, name):
     assert "It was stepped in cell" in said(notebook) and "does not train" in said(notebook)
 
 
+@pytest.mark.parametrize("width", [4, 1024])
+def test_memtrack_warns_in_the_cell_that_first_steps_the_old_optimizer(notebook, width):
+    notebook.cells(TRAINED.format(width, "Adam(model.parameters())"), f"model = Net({width})")
+    assert "does not train the new `model`" in notebook.run("%%memtrack\ntrain(model, opt)").text
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [
