@@ -293,7 +293,9 @@ def _warn_of_other_holders(plan: Plan, snapshot: Snapshot, removed: list[str]) -
     """Add a note if something else keeps the memory of the `removed` names alive."""
     heap = snapshot.heap
     dropped = {root.owner for root in cut_of(plan.changes).roots}
-    values = {root.node for root in heap.roots if root.path in removed}
+    # A traceback leads to all that the failed code was using, which nobody means to remove with it.
+    roots = (root for root in heap.roots if root.owner.kind is not Kind.TRACEBACK)
+    values = {root.node for root in roots if root.path in removed}
     reached = heap.below(values)
     staying = (reached - plan.dying) & heap.buffers.keys()
     others = [owner for owner in heap.owners_of(staying) if owner not in dropped]

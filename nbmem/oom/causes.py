@@ -10,7 +10,7 @@ from nbmem import thresholds, wording
 from nbmem.analysis import SAVED_FOR_BACKWARD
 from nbmem.analysis.holders import advice_if_partial
 from nbmem.cleaning.plan import make_plan
-from nbmem.heap import REMOVABLE, Kind, names
+from nbmem.heap import REMOVABLE, Kind, Owner, names
 from nbmem.heap.safe_access import is_a
 from nbmem.libraries.torch import models, tensors
 from nbmem.oom.failure import Failure
@@ -281,6 +281,7 @@ def too_large(failure: Failure, spare: Cause | None) -> Cause:
         advice = "Use a smaller model, or a narrower dtype such as `torch.bfloat16`."
     elif any(map(models.is_forward_call, frames)):
         what, advice = " for one forward pass", _smaller_batch(failure)
+    what += _beside_what_it_uses(failure)
     if (failure.request.nbytes or 0) > failure.total > 0:
         what = f": this one request is more than all {size(failure.total)}"
         advice = f"No cleanup would be enough. Check the shapes in the failing line. {advice}"
@@ -291,6 +292,18 @@ def too_large(failure: Failure, spare: Cause | None) -> Cause:
     else:
         more = failure.before_another_try()
     return Cause("too-large", own, f"The job is too large{what}.", f"{advice}\n{more}".strip())
+
+
+def _beside_what_it_uses(failure: Failure) -> str:
+    """A clause about the largest variable that the cell reads, if that is a major part of the memory."""
+    buffers_of = failure.snapshot.buffers_by_owner
+    sizes = {
+        name: failure.size(set(buffers_of[Owner(Kind.NAME, name)]) - failure.own) for name in failure.reads
+    }
+    for name, nbytes in Counter(dict(sorted(sizes.items()))).most_common(1):
+        if nbytes > thresholds.CAUSE_SHARE * failure.used:
+            return f". It also uses `{name}`, which holds {size(nbytes)}"
+    return ""
 
 
 def _smaller_batch(failure: Failure) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from nbmem import thresholds, wording
 from nbmem.actions import Action, changes, remedies
 from nbmem.analysis import Snapshot
-from nbmem.heap import LEFTOVER, Kind, names, safe_access
+from nbmem.heap import LEFTOVER, Kind, frames, names, safe_access
 from nbmem.rules import Diagnosis, Priority, rule
 from nbmem.wording import holding
 
@@ -22,6 +22,10 @@ def find_garbage(snapshot: Snapshot) -> Iterator[Diagnosis]:
     In [2]: del ring
     """
     buffers = snapshot.heap.garbage()
+    # Libraries leave some arrays in cycles all the time, as each displayed figure does.
+    is_large = snapshot.heap.size(buffers) >= thresholds.NOTICEABLE_UNTRACKED_RAM
+    if not (is_large or snapshot.dropped_name_behind(buffers) or _has_users_part(snapshot, buffers)):
+        return
     yield Diagnosis(
         kind="garbage",
         verdict="leak",
@@ -32,6 +36,19 @@ def find_garbage(snapshot: Snapshot) -> Iterator[Diagnosis]:
         buffers=buffers,
         safe=True,
     )
+
+
+def _has_users_part(snapshot: Snapshot, buffers: set[int]) -> bool:
+    """Whether enough of these buffers are in tensors, or in the user's own objects or calls."""
+
+    def is_the_users(node: int) -> bool:
+        obj = snapshot.objects[node]
+        if type(obj) is types.FrameType:
+            return obj.f_globals is snapshot.scope.namespace
+        return node in snapshot.tensors or frames.is_users_class(type(obj))
+
+    holders = filter(is_the_users, snapshot.heap.above(buffers))
+    return snapshot.matters(buffers & snapshot.heap.below(holders))
 
 
 @rule(Priority.UNNAMED, "output-history", "traceback", "undo")
@@ -82,9 +99,9 @@ def _without_small_outputs(snapshot: Snapshot, buffers: set[int]) -> set[int]:
 
 def _functions(snapshot: Snapshot, buffers: set[int]) -> str:
     """The functions whose variables hold `buffers`, the user's own if there are any."""
-    frames = snapshot.where(lambda obj: type(obj) is types.FrameType)
-    inside_frames = snapshot.heap.above(buffers, avoid=frames)
-    holders = [snapshot.objects[node] for node in snapshot.parents_of(inside_frames) if node in frames]
+    calls = snapshot.where(lambda obj: type(obj) is types.FrameType)
+    inside_calls = snapshot.heap.above(buffers, avoid=calls)
+    holders = [snapshot.objects[node] for node in snapshot.parents_of(inside_calls) if node in calls]
     own = [frame for frame in holders if frame.f_globals is snapshot.scope.namespace]
     functions = sorted({f"{frame.f_code.co_name}()" for frame in own or holders})
     return wording.code(functions) or "the failed code"

@@ -145,7 +145,15 @@ def test_a_model_that_is_too_large_by_itself(notebook, load):
 def test_what_the_cell_uses_is_not_offered(notebook):
     notebook.cells("data = mib(400)\ndef size(): return len(data)")
     text = explained(notebook, "torch.empty(size(), device='cuda')")
-    assert "too large" in text and "data" not in text
+    assert "too large" in text and "%memclean" not in text
+    assert "It also uses `data`, which holds 400 MiB." in text
+
+
+def test_its_command_does_not_go_on_to_offer_what_the_cell_uses(notebook):
+    notebook.run("model = nn.Sequential(nn.Linear(512, 4096), nn.ReLU(), nn.Linear(4096, 10)).cuda()")
+    text = explained(notebook, "rows = []\nwhile True: rows.append(model(mib(2).view(-1, 512)))")
+    command = re.search(r"`(%memclean .*sys.last_traceback)`", text)[1]
+    assert "model" not in notebook.run(command).text
 
 
 def test_enough_allows_for_what_the_cell_left_behind(notebook):

@@ -182,6 +182,24 @@ def test_a_librarys_own_tables_are_not_accused_at_any_threshold(notebook):
     assert found == []
 
 
+FIGURE = "ax = Figure().subplots(); ax.imshow(np.ones(({0}, {0})))"
+
+
+@pytest.mark.parametrize(
+    ("body", "kinds"),
+    [
+        (FIGURE.format(1024), []),
+        (FIGURE.format(3072), ["garbage"]),
+        ("ring = [mib(2)]; ring.append(ring)", ["garbage"]),
+        ("ring = type('Ring', (), {})(); ring.ring, ring.data = ring, np.ones(2**20)", ["garbage"]),
+        ("frame, data = sys._getframe(), np.ones(2**20)", ["garbage"]),
+    ],
+)
+def test_the_garbage_of_a_library_is_only_shown_when_it_is_large(notebook, body, kinds):
+    notebook.cells("from matplotlib.figure import Figure", f"def work(): {body}; gc.collect(1)\nwork()")
+    assert [each["kind"] for each in notebook.accusations()] == kinds
+
+
 @pytest.mark.parametrize("base", ["tuple", "list", "collections.deque"])
 def test_a_report_runs_no_code_of_a_containers_subclass(notebook, base):
     notebook.cells(
