@@ -143,9 +143,8 @@ def test_deleting_what_had_the_model_counts_as_deleting_it(notebook):
 
 @pytest.mark.parametrize("cleanup", ["%memclean", "%memclean --stale"])
 def test_under_the_threshold_things_are_left_alone(notebook, cleanup):
-    notebook.cells(
-        "model = nn.Linear(4, 4); opt = torch.optim.SGD(model.parameters())", "model = nn.Linear(4, 4)"
-    )
+    make = "model = nn.Linear(4, 4); opt = torch.optim.SGD(model.parameters())"
+    notebook.cells(make, "model = nn.Linear(4, 4)", "opt.step()")  # The step gets it a finding at any size.
     notebook.run(cleanup)
     assert has(notebook, "opt") and [each["safe"] for each in notebook.accusations()] == [False]
 

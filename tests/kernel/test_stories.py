@@ -31,9 +31,11 @@ def test_an_encoder_too_large_for_its_container(kernel):
     kernel.limit(700)
     outcome = kernel.run("encoder(torch.randn(12, 3, 224, 224)).sum().backward()", raises=True)
     assert "activations of a forward pass through ResNet" in outcome.error
+    assert "the most in `encoder.layer1`" in outcome.text and "Saved activations" not in outcome.text
+    folded = outcome.bundles[-1]["text/html"].partition("<details")[2]
+    rows = "\n".join(" ".join(re.findall(">([^<]+)<", row)) for row in folded.split("<tr"))
     saved = {
-        row[0]: in_mib(*row[1:])
-        for row in re.findall(r"^(encoder\S*) .* ([\d.]+) ([MG]iB)$", outcome.text, re.M)
+        row[0]: in_mib(*row[1:]) for row in re.findall(r"^(encoder\S*) .* ([\d.]+) ([MG]iB)$", rows, re.M)
     }
     assert saved["encoder"] > 400
     assert max(saved.keys() - {"encoder"}, key=saved.get) == "encoder.layer1"
