@@ -13,7 +13,7 @@ from nbmem.cleaning import release
 from nbmem.cleaning.plan import make_plan
 from nbmem.devices import HolderAt
 from nbmem.errors import NbmemError
-from nbmem.heap import Kind, names
+from nbmem.heap import Kind, Owner, names
 from nbmem.heap.paths import GARBAGE
 from nbmem.history import DroppedName
 from nbmem.records import ByName, Explanation, Finding, Holder, HoldingPath, Notice, Report, numbered
@@ -103,7 +103,9 @@ def why_deleted(snapshot: Snapshot, name: str) -> Explanation:
 
 def not_freed(snapshot: Snapshot, dropped: DroppedName) -> Notice | None:
     """One line for a `del` or a rebinding that has left most of the memory where it was."""
-    heap, buffers = snapshot.heap, snapshot.remains_of(dropped)
+    # The new value may be built on the old one, at a depth that the short walk after the cell did not reach.
+    in_new_value = snapshot.buffers_by_owner.get(Owner(Kind.NAME, dropped.name), ())
+    heap, buffers = snapshot.heap, snapshot.remains_of(dropped).difference(in_new_value)
     owners = [each for each in heap.owners_of(buffers) if each.kind is not Kind.UNDO]
     if 2 * heap.size(buffers) <= dropped.value.nbytes or (heap.owners_of(buffers) and not owners):
         return None

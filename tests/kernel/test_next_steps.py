@@ -100,6 +100,11 @@ def test_other_cells_get_no_such_line(notebook, cell):
     assert "was not freed" not in notebook.run(cell).text
 
 
+def test_a_new_value_that_is_built_on_the_old_one_is_not_named_as_its_holder(notebook):
+    notebook.cells("h = torch.ones(2**20, requires_grad=True)", "%memtrack on")
+    assert "was not freed" not in notebook.run("h = h.sum()\nfor _ in range(3000): h = h + 1").text
+
+
 def test_without_memtrack_on_a_del_is_silent(notebook):
     notebook.cells(MODEL, HOLDERS["a dict"])
     assert notebook.run("del model").text == ""
