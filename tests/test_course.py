@@ -11,7 +11,13 @@ from support.kernel import environment_in
 FOLDER = Path(__file__).parent.parent / "notebooks"
 # What each lesson's prose relies on the reader's seeing.
 SHOWN = {
-    "1": ["new in `optimizer`", "autograd graphs of 12 separate forward passes", "You deleted `model`", "Freed", "Brought back"],
+    "1": [
+        "new in `optimizer`",
+        "autograd graphs of 12 separate forward passes",
+        "You deleted `model`",
+        "Freed",
+        "Brought back",
+    ],
     "2": ["dataset['train']", "is held by `Out[", "`evaluate()`", "in a cycle"],
     "3": ["8.0 MiB", "leaks 16 MiB a run, into `losses`", "It is steady", "512 KiB in 8 slices"],
     "4": ["would have returned 400 MiB", "180 MiB fragmented", "Freed 20 MiB"],

@@ -39,7 +39,7 @@ def test_installed_outside_the_checkout(tmp_path, source):
         kernel.cells("%load_ext nbmem", "import nbmem, torch; model = torch.nn.Linear(1, 1024)")
         assert Path(kernel.value("nbmem.__file__")).is_relative_to(tmp_path)
         code = "%%memtrack\nlosses = [model(torch.ones(1024, 1)).exp().sum() for _ in range(3)]"
-        assert "`losses` holds 12 B of values, but also 3 autograd graphs" in kernel.run(code).text
+        assert "`losses` holds 12 B of values, but also the autograd graphs of 3" in kernel.run(code).text
 
 
 def section(heading):

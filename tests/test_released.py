@@ -26,9 +26,11 @@ SHOWN = {
     "cell": ["+1.1 MiB"],
     "fit": ["1326759", "16.4 GiB", "3.3 GiB"],
     "crash": ["496 MiB of 500 MiB", "def predict():"],
-    "out of memory": ["1024.0 TiB", "171 MiB"],
-    "out of memory on cuda": ["314 MiB", "traceback holds 352 MiB"],
+    "out of memory": ["1024.0 TiB", "34 MiB of leaks"],
+    "out of memory on cuda": ["314 MiB", "62 MiB short"],
 }
+# Only the HTML has a fold, and so only it shows these.
+FOLDED = {"out of memory": ["171 MiB"], "out of memory on cuda": ["sys.last_traceback", "352 MiB"]}
 
 
 def load(name):
@@ -51,6 +53,7 @@ def test_a_pickled_result_has_its_data_and_displays_and_pickles_again(name):
         assert without_new_keys(json.loads(json.dumps(result.to_dict())), DICTS[name]) == DICTS[name]
         for shown in (repr(result), result._repr_html_()):
             assert [each for each in SHOWN[name] if each not in shown] == []
+        assert [each for each in FOLDED.get(name, []) if each not in result._repr_html_()] == []
 
 
 def test_a_saved_report_has_all_that_it_had(tmp_path):

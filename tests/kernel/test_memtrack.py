@@ -20,13 +20,15 @@ def test_the_main_job(notebook):
         "Survived    Device    Size  What",
         "val_losses  RAM     16 MiB  list of 4 items: saved for backward",
         f"LEAK  #{number}  16 MiB of RAM",
-        "    `val_losses` holds 16 B of values, but also 4 autograd graphs. "
-        "Each has all that its forward pass saved",
-        "    for backward.",
+        "    `val_losses` holds 16 B of values, but also the autograd graphs of 4 separate forward passes. "
+        "Each has all",
+        "    that it saved for backward.",
         "      val_losses[0].grad_fn -> result saved by ReluBackward0   (and 3 more buffers)",
-        "    Keep only the values: `val_losses = [each.item() for each in val_losses]`. "
-        "Or compute them under",
-        "    `torch.no_grad()`.",
+        "    Run `for i in range(4): val_losses[i] = val_losses[i].detach()`. "
+        "If only the values matter, keep `.item()`",
+        "    or `.detach()`, or use `torch.no_grad()`. "
+        "For training, run the backward of each pass as it comes:",
+        "    gradients add up.",
         f"    %memclean {number}  Detach val_losses (cannot be undone)",
     ]
     assert "text/html" in outcome.bundles[0]

@@ -54,11 +54,14 @@ def test_every_holder_is_listed_with_what_it_would_free(script):
     why = script.value("nbmem.why(t)")
     assert [(p.path, dict(p.frees), p.shares_only) for p in why.paths] == [
         ("t", {}, False),
-        ("twice['a']", {"cpu": 2 * MIB}, False),
-        ("twice['b']", {"cpu": 2 * MIB}, False),
+        ("twice['a']", {}, False),
+        ("twice['b']", {}, False),
         ("view", {}, True),
     ]
     assert why.together == why.size == {"cpu": 4 * MIB}
+    script.run("del t, view")
+    paths = script.value("nbmem.why(twice['a'])").paths
+    assert [dict(p.frees) for p in paths] == [{"cpu": 4 * MIB}] * 2
 
 
 def test_a_temporary_has_no_holder(script):

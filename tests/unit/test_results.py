@@ -62,9 +62,9 @@ def test_bars_are_proportional_and_survive_an_untrusted_notebook():
 def every_result(script):
     script.names["key"] = HOSTILE
     script.run("""
-        model = nn.Linear(1, 1).eval()
+        model = nn.Linear(1, 1)
         with nbmem.track(show=False) as tracked:
-            globals()[key] = {key: model(mib(4)[:, None]).sum()}
+            globals()[key] = {key: [model(mib(1)[:, None]).sum() for _ in range(4)]}
             odd = type(key, (), {})()
             odd.data = mib(2)
         report = nbmem.report()
