@@ -271,7 +271,7 @@ def too_large(failure: Failure, spare: Cause | None) -> Cause:
         what = f": it had saved {size(whole.activations)} of activations for backward"
         if parts:
             what += f", the most in `{max(parts, key=lambda each: each.activations).name}`"
-        passes = count_passes(snapshot, snapshot.graph_nodes)
+        passes = count_passes(snapshot, failure.graph_nodes)
         advice = f"{_smaller_batch(failure)} If you are not training, use `torch.no_grad()`."
         if passes.repeats >= thresholds.MANY_PASSES:
             what += f", in one graph that goes through the same weights {passes.repeats:,} times"

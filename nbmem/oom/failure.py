@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nbmem import thresholds, wording
-from nbmem.analysis import Snapshot
+from nbmem.analysis import SAVED_FOR_BACKWARD, Snapshot
 from nbmem.cleaning.plan import Plan, make_plan
 from nbmem.devices import FailedAllocation
 from nbmem.devices.host.limits import Limit
@@ -67,10 +67,18 @@ class Failure:
         return self.snapshot.heap.size(self.buffers.intersection(nodes))
 
     @cached_property
+    def graph_nodes(self) -> set[int]:
+        """Those of the autograd graphs that the cell made or reads. Other graphs say nothing about it."""
+        snapshot, heap = self.snapshot, self.snapshot.heap
+        made = heap.above({node for node in self.own if snapshot.roles[node] == SAVED_FOR_BACKWARD})
+        read = sum(heap.bits.get(Owner(Kind.NAME, name), 0) for name in self.reads)
+        return {node for node in snapshot.graph_nodes if node in made or heap.masks[node] & read}
+
+    @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """Those of the model whose graph has saved the most, unless that is a minor part."""
         snapshot, heap, best = self.snapshot, self.snapshot.heap, list[Layer]()
-        in_graphs = heap.below(snapshot.graph_nodes)
+        in_graphs = heap.below(self.graph_nodes)
         for node in sorted(snapshot.models):
             if heap.masks[node] and not in_graphs.isdisjoint(snapshot.weights(node)):
                 model = snapshot.objects[node]

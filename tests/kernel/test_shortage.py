@@ -33,6 +33,14 @@ def test_other_errors_get_nothing(notebook, code):
     assert notebook.run(code, raises=True).text == ""
 
 
+@pytest.mark.parametrize(("cell", "is_about_them"), [("", False), ("sum(losses); ", True)])
+def test_older_graphs_only_explain_a_cell_that_reads_them(notebook, cell, is_about_them):
+    notebook.cells(MLP, "losses = [model(x.repeat(4, 1)).sum() for _ in range(12)]")
+    text = notebook.run(f"{cell}torch.ones(2**47)", raises=True).text
+    advice = next(line for line in text.splitlines() if "No cleanup would be enough" in line)
+    assert ("no_grad" in advice) == is_about_them
+
+
 def test_modules_count_each_saved_buffer_once(notebook):
     notebook.run(MLP)
     notebook.run("with nbmem.track(modules=True, show=False) as tracked: model(x).sum().backward()")
