@@ -67,9 +67,11 @@ def let_go(snapshot: Snapshot, nodes: set[int], in_place: bool = False) -> Remed
             made = [changes.blank_in_tuple(snapshot, parent, children, paths.spell(route))]
             labels = [f"{paths.spell(route)} -> {heap.title(children[0])}"]
         else:
-            labels = [paths.spell(route._replace(nodes=[*route.nodes, child])) for child in children]
-            pairs = zip(children, labels, strict=True)
-            made = [changes.blank_edge(snapshot, parent, child, label) for child, label in pairs]
+            made, labels = [], []
+            for child in children:
+                onward = route._replace(nodes=[*route.nodes, child])
+                made.append(changes.blank_edge(snapshot, parent, child, paths.spell(onward)))
+                labels += (paths.spell(onward, step) for step, _ in paths.steps(parent, child))
         if all(made):
             remedy.changes += filter(None, made)
             remedy.blanked += labels

@@ -105,6 +105,11 @@ def test_a_new_value_that_is_built_on_the_old_one_is_not_named_as_its_holder(not
     assert "was not freed" not in notebook.run("h = h.sum()\nfor _ in range(3000): h = h + 1").text
 
 
+def test_an_action_names_each_place_that_it_clears(notebook):
+    notebook.cells(MODEL, "saved = {'best': model, 'last': model}", "del model")
+    assert "Clear saved['best'] and saved['last']" in notebook.run("%memreport").text
+
+
 def test_without_memtrack_on_a_del_is_silent(notebook):
     notebook.cells(MODEL, HOLDERS["a dict"])
     assert notebook.run("del model").text == ""
