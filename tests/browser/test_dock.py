@@ -116,7 +116,8 @@ def test_html_in_a_key_stays_text(open_tab, front_end):
     tab.run("del data")
     finding = tab.panel.locator(".nbmem-finding").first
     finding.get_by_text("Path and advice").click()
-    expect(finding.locator(".nbmem-path").first).to_contain_text(f"cache[{key!r}]")
+    path = f"cache[{key!r}]".replace("`", r"\x60")  # Backticks mark code in nbmem's sentences.
+    expect(finding.locator(".nbmem-path").first).to_contain_text(path)
     tab.button("Why", tab.holder("cache")).click()
     expect(tab.holder("cache")).to_contain_text("<img src=x onerror")
     expect(tab.holder("<img src=y>")).to_be_visible()
