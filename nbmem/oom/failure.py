@@ -72,7 +72,7 @@ class Failure:
         snapshot, heap = self.snapshot, self.snapshot.heap
         made = heap.above({node for node in self.own if snapshot.roles[node] == SAVED_FOR_BACKWARD})
         read = sum(heap.bits.get(Owner(Kind.NAME, name), 0) for name in self.reads)
-        return {node for node in snapshot.graph_nodes if node in made or heap.masks[node] & read}
+        return {node for node in snapshot.graph_nodes if node in made or heap.masks.get(node, 0) & read}
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:

@@ -48,7 +48,7 @@ def find_graphs(snapshot: Snapshot) -> Iterator[Diagnosis]:
     detach = {node: change for node, change in offered.items() if change}
     by_holders: dict[int, list[int]] = defaultdict(list)
     for node in detach:
-        by_holders[heap.masks[node] & snapshot.user_mask].append(node)
+        by_holders[heap.masks.get(node, 0) & snapshot.user_mask].append(node)
     cuts = {mask: cut_of(detach[node] for node in nodes) for mask, nodes in by_holders.items()}
     for masks, buffers in snapshot.group(cuts):
         if not snapshot.matters(buffers):

@@ -44,6 +44,12 @@ def test_a_graph_is_only_a_leak_if_no_backward_needs_it_to_wait(notebook, cell, 
     assert finding["advice"].startswith("If no backward is coming") == (verdict == "suspect")
 
 
+def test_a_graph_that_has_no_memory_does_not_hide_another(notebook):
+    notebook.run("shapes = nn.Linear(4, 4, device='meta')(torch.ones(4, device='meta'))")
+    notebook.cells("model = Net()", "kept = [model(batch).mean() for _ in range(3)]")
+    assert [each["kind"] for each in notebook.accusations()] == ["graph"]
+
+
 @pytest.mark.parametrize(("cell", "verdict"), [("del model", "leak"), ("model = Net()", "suspect")])
 def test_only_a_del_proves_that_a_model_should_be_gone(notebook, cell, verdict):
     notebook.cells("model = Net(); out = model(batch[0])", cell)
