@@ -12,7 +12,7 @@ from nbmem.analysis.holders import advice_if_partial
 from nbmem.cleaning.plan import make_plan
 from nbmem.heap import REMOVABLE, Kind, Owner, names
 from nbmem.heap.safe_access import is_a
-from nbmem.libraries.torch import models, tensors
+from nbmem.libraries.torch import autograd, models, tensors
 from nbmem.oom.failure import Failure
 from nbmem.records import Finding
 from nbmem.rules.graphs import count_passes
@@ -39,7 +39,9 @@ def main_cause(failure: Failure) -> Cause:
     others = filter(None, (other_process(failure), other_library(failure), fragmentation(failure)))
     found = [each for each in spare if each.nbytes >= failure.needed][:1]  # The first costs the user least.
     found += [each for each in others if each.nbytes >= failure.needed]
-    own = graphs(failure) or trials(failure) or own_leak(failure) or collection(failure)
+    own = (
+        graphs(failure) or trials(failure) or own_leak(failure) or collection(failure) or long_graphs(failure)
+    )
     found += [own] if own else []
     largest_spare = max(spare, key=lambda each: each.nbytes, default=None)
     return max(found, key=lambda each: each.nbytes, default=None) or too_large(failure, largest_spare)
@@ -208,6 +210,28 @@ def graphs(failure: Failure) -> Cause | None:
     return _piled_up(failure, "graphs", saved, summary, passes.remedies)
 
 
+def long_graphs(failure: Failure) -> Cause | None:
+    """Graphs that the walk could not finish. Their nodes take RAM, even after each backward."""
+    snapshot, heap = failure.snapshot, failure.snapshot.heap
+    unseen = failure.taken - failure.size(failure.own)
+    if not failure.is_ram or unseen <= thresholds.CAUSE_SHARE * failure.taken:
+        return None
+    unfinished = heap.below(heap.above(snapshot.skipped) & snapshot.graph_nodes)
+    nodes = sorted(unfinished & snapshot.graph_nodes & heap.masks.keys())
+    leaves = (node for node in nodes if autograd.leaf_of(heap.objects[node]) is not None)
+    repeats = max((len(heap.parents[node]) for node in leaves), default=0)
+    if repeats < thresholds.MANY_PASSES:
+        return None
+    by_mask = Counter(heap.masks[node] for node in nodes)
+    variable = snapshot.paths.variable(max(nodes, key=lambda node: by_mask[heap.masks[node]]))
+    summary = (
+        f"Autograd graphs are probably piling up: {variable} keeps more graph nodes than could be measured, "
+        f"which go through the same weights at least {repeats:,} times."
+    )
+    remedies = count_passes(snapshot, nodes)._replace(repeats=repeats).remedies
+    return Cause("graphs", unseen, summary, f"{remedies}\n{advice_if_partial(snapshot)}")
+
+
 def trials(failure: Failure) -> Cause | None:
     """Models that have been trained. The layers of a model that is still being built have not."""
     snapshot, heap = failure.snapshot, failure.snapshot.heap
@@ -282,8 +306,9 @@ def too_large(failure: Failure, spare: Cause | None) -> Cause:
     elif any(map(models.is_forward_call, frames)):
         what, advice = " for one forward pass", _smaller_batch(failure)
     what += _beside_what_it_uses(failure)
+    verb = "may be" if snapshot.is_partial else "is"
     if (failure.request.nbytes or 0) > failure.total > 0:
-        what = f": this one request is more than all {size(failure.total)}"
+        verb, what = "is", f": this one request is more than all {size(failure.total)}"
         advice = f"No cleanup would be enough. Check the shapes in the failing line. {advice}"
     if snapshot.is_partial:
         more = f"The walk was partial, so leaks were not looked for. {advice_if_partial(snapshot)}"
@@ -291,7 +316,7 @@ def too_large(failure: Failure, spare: Cause | None) -> Cause:
         more = f"Also: {spare.summary} {spare.advice}"
     else:
         more = failure.before_another_try()
-    return Cause("too-large", own, f"The job is too large{what}.", f"{advice}\n{more}".strip())
+    return Cause("too-large", own, f"The job {verb} too large{what}.", f"{advice}\n{more}".strip())
 
 
 def _beside_what_it_uses(failure: Failure) -> str:

@@ -649,6 +649,24 @@ def test_after_a_stop_in_a_function_its_traceback_can_be_removed(kernel, growing
     assert size - anonymous(kernel.process.pid) > 180 * MIB
 
 
+@pytest.mark.parametrize("backward", ["pass", "loss.backward()"])
+def test_a_sum_of_losses_that_is_too_long_to_walk_is_not_a_job_too_large(kernel, backward):
+    kernel.cells(TINY, "m(x).mean().backward()")
+    size = limit(kernel, 200)
+    code = f"total = 0\nwhile True: loss = m(x).mean(); {backward}; total += loss"
+    text = kernel.run(code, raises=True).text
+    assert "probably piling up: `total` keeps" in text and "`.item()`" in text
+    assert "too large" not in text
+    kernel.run(re.search("`(%memclean .*?)`", text)[1])
+    assert size - anonymous(kernel.process.pid) > 120 * MIB
+
+
+def test_a_partial_walk_does_not_prove_that_the_job_is_too_large(kernel):
+    kernel.cells(TINY, "out = m(x)", "%config Nbmem.walk_seconds = 0.000001")
+    text = kernel.run("raise MemoryError", raises=True).text
+    assert "The job may be too large" in text and "leaks were not looked for" in text
+
+
 def test_a_save_for_undo_that_would_pass_the_limit_is_refused(kernel):
     limit(kernel, 300)
     kernel.run("while True: rows.append({'id': len(rows), 'words': [str(len(rows))]})", raises=True)
