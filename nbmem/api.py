@@ -23,7 +23,7 @@ from nbmem.wording import parse_budget
 def report() -> Report:
     """Where all memory is now: `.devices`, `.holders` and `.findings`. It frees nothing.
 
-    It sees torch tensors and NumPy arrays. Other memory, such as lists of strings, is `unattributed`.
+    A holder with `about` has an estimated size. Memory that nothing explains is `unattributed`.
     """
     return session.report()
 

@@ -32,6 +32,7 @@ _COLOURS = {
     "fragmented": "#8fcdb6",
     "workspace": "#9a7fc9",
     "unattributed": "#9aa0a6",
+    "libraries": "#7d8ba3",
     "context": _GREY,
     "weights": _BLUE,
     "gradients": "#9a7fc9",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbmem.heap import Extent
+from nbmem.heap import Allocation, Extent
 from nbmem.records import Cell, Curve, ShownFindings
 from nbmem.thresholds import IDLE_CELLS
 
@@ -32,9 +33,11 @@ class NamedValue:
     watch: weakref.ref[Any] | None
     serials: frozenset[int]  # of the buffers that it reached
     nbytes: int
-    unwatched: frozenset[int]  # ids of the arrays among them
+    unwatched: frozenset[int]  # ids of those whose death nothing reports, and of what holds an estimate
     role: str  # "model", "optimizer" or ""
     has_model: bool  # it is one, or it reaches one as a trainer does
+    estimate: tuple[Allocation, Birth] | None = None  # that of its own Python data, if it is a container
+    opaque: frozenset[int] = frozenset()  # ids of the objects in it that nbmem cannot look into
 
 
 @dataclass(eq=False, repr=False)
@@ -88,6 +91,7 @@ class Stamp(NamedTuple):
     nbytes: int
     birth: Birth
     watch: weakref.ref[Any] | None
+    allocation: Allocation | None = None  # Keeping it keeps its id.
 
 
 class Births:
@@ -95,27 +99,47 @@ class Births:
 
     A storage is watched through a weak reference. An array cannot be, since that would make its `resize`
     fail; it is recognised by id, address and size, and `tracking` forgets it when it goes missing.
+    The same goes for an `Allocation`.
     """
 
     def __init__(self) -> None:
         self.stamps: dict[int, Stamp] = {}
         self.span: Span = (None, None)  # the span given to whatever is first seen now
         self.all_dated_in: int | None = None  # the cell of the last snapshot that saw every buffer
+        self.estimated: dict[int, Allocation] = {}  # by the id of a container; see `heap.python_data`
+        self.measured: dict[
+            int, list[Allocation]
+        ] = {}  # by the id of an opaque object; see `tracking.opaque`
 
     def stamp(self, obj: object, extent: Extent, span: Span | None) -> Birth:
         address, nbytes, watchable = extent.address, extent.nbytes, extent.watchable
         stamp = self.stamps.get(id(obj))
-        if stamp is None or stamp[:2] != (address, nbytes):
+        if stamp is not None and extent.about and stamp.address == address:
+            stamp = self.stamps[id(obj)] = stamp._replace(nbytes=nbytes)
+        elif stamp is None or stamp[:2] != (address, nbytes):
             birth = Birth(next(_serials), *(span or self.span))
             # The callback is all C, so it cannot swallow a KeyboardInterrupt in the user's code.
             watch = weakref.ref(obj, functools.partial(self.stamps.pop, id(obj))) if watchable else None
-            stamp = self.stamps[id(obj)] = Stamp(address, nbytes, birth, watch)
+            stamp = self.stamps[id(obj)] = Stamp(
+                address, nbytes, birth, watch, obj if type(obj) is Allocation else None
+            )
         return stamp.birth
 
     def forget_unwatched(self, ids: Iterable[int]) -> None:
         for key in list(ids):
             if (stamp := self.stamps.get(key)) and stamp.watch is None:
                 del self.stamps[key]
+            self.estimated.pop(key, None)
+            self.measured.pop(key, None)
+
+    def forget_all_but(self, ids: set[int]) -> None:
+        """`ids` are those of all that is still alive."""
+        self.forget_unwatched((self.estimated.keys() | self.measured.keys()) - ids)
+        self.forget_unwatched(self.stamps.keys() - ids - set(map(id, self.estimated.values())))
+
+    def age(self, obj: object) -> float:
+        """Older buffers get lower numbers."""
+        return stamp.birth.serial if (stamp := self.stamps.get(id(obj))) else math.inf
 
 
 class RamChange(NamedTuple):
@@ -136,6 +160,7 @@ class History:
     names: dict[str, NameHistory] = field(default_factory=dict)
     dropped_names: deque[DroppedName] = field(default_factory=lambda: deque(maxlen=200))
     ram_changes: deque[RamChange] = field(default_factory=lambda: deque(maxlen=200))
+    in_imports: int | None = None  # the RAM that the interpreter and imports have taken
     unfinished: dict[str, Span] = field(default_factory=dict)  # by name, the cells whose scan was partial
     imported: set[str] = field(default_factory=set)  # names that an `import` has bound
     tick: int = 0  # finished cells, not counting those that only asked nbmem something

@@ -178,6 +178,8 @@ class Device(Record):
     counted: int | None = None  # RAM as limits count it: with workers and swap, without the pages of files
     swapped: int | None = None  # the part of `counted` that is in swap
     unwritten: int | None = None  # the part of `live` that has never been written, and so takes no RAM
+    # In RAM, the interpreter and imports. On a GPU, the pools of other libraries together with the context.
+    libraries: int | None = field(default=None, kw_only=True)
     unknown: ByName[str] = field(default_factory=ByName)
 
     def to_dict(self) -> dict[str, Any]:
@@ -211,6 +213,7 @@ class Holder(Record):
     cell: int | None
     description: str = ""
     at_least: bool = False
+    about: bool = field(default=False, kw_only=True)  # Its sizes are estimates.
     _made_in: str = field(default="", metadata=DISPLAY_ONLY)
     _mapped: int = field(default=0, metadata=DISPLAY_ONLY)
     _shared_with: tuple[str, ...] = field(default=(), metadata=DISPLAY_ONLY)
@@ -259,6 +262,7 @@ class Finding(Result):
     projected: int | None = None
     number: int = 0
     fix: str | None = field(default=None, kw_only=True)  # Python that frees it when run as a cell
+    _about: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)  # `bytes` is an estimate.
     # Its `advice` leads up to `fix`, which is too long to be part of the sentence.
     _has_code_below: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _is_training_bug: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
@@ -341,6 +345,10 @@ class Explanation(Result):
     together: ByName[int]
     note: str = ""
     advice: str = ""  # the next step
+    _about: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
+    _is_opaque: bool = field(
+        default=False, metadata=DISPLAY_ONLY, kw_only=True
+    )  # Some of its size is unknown.
 
 
 @dataclass(frozen=True, repr=False)
@@ -405,6 +413,7 @@ class Cleanup(Result):
     saved: int | None = None  # bytes written for undo; None if there is nothing to undo
     dry_run: bool = False
     _is_partial: bool = field(default=False, metadata=DISPLAY_ONLY)  # If so, `freed` may be too low.
+    _about: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
 
 
 @dataclass(frozen=True, repr=False)

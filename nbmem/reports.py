@@ -18,7 +18,7 @@ from nbmem.heap.paths import GARBAGE
 from nbmem.history import DroppedName
 from nbmem.records import ByName, Explanation, Finding, Holder, HoldingPath, Notice, Report, numbered
 from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
-from nbmem.wording import holding, size
+from nbmem.wording import about, holding, size
 
 _MOST_PATHS = 200
 
@@ -112,7 +112,8 @@ def not_freed(snapshot: Snapshot, dropped: DroppedName) -> Notice | None:
     holders = holding(names(owners), "still hold") if owners else "a reference cycle still holds"
     what = f"`{dropped.name}`" if dropped.deleted else f"The old `{dropped.name}`"
     step = _next_step(snapshot, snapshot.survivor_of(dropped), buffers)
-    return Notice(f"{what} ({size(heap.size(buffers))}) was not freed: {holders} it. {step}")
+    amount = about(heap.is_about(buffers)) + size(heap.size(buffers))
+    return Notice(f"{what} ({amount}) was not freed: {holders} it. {step}")
 
 
 def _next_step(snapshot: Snapshot, node: int | None, buffers: set[int]) -> str:
@@ -168,4 +169,8 @@ def explain(
     together = heap.sizes(buffers & (heap.freed(heap.cut_of(owners)) | heap.garbage()))
     found.sort(key=lambda path: path.shares_only)
     advice = _next_step(snapshot, node, buffers) if heap.size(buffers) else ""
-    return Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note, advice)
+    is_opaque = node is not None and not snapshot.unmeasured.isdisjoint(heap.below([node]))
+    if is_opaque and not heap.is_about(buffers):
+        note = f"{note} It has native objects that nbmem cannot look into, and has not seen grow.".strip()
+    why = Explanation(title, ByName(heap.sizes(buffers)), tuple(found), ByName(together), note, advice)
+    return replace(why, _about=heap.is_about(buffers), _is_opaque=is_opaque or snapshot.is_partial)

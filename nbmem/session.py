@@ -54,7 +54,7 @@ class Session:
     def scope(self) -> Scope:
         get_ipython = safe_access.loaded("IPython.core.getipython", "get_ipython")
         shell = self.shell or (get_ipython and get_ipython())
-        return Scope.of(shell, list(self.store.entries()), self.in_flight)
+        return Scope.of(shell, list(self.store.entries()), self.in_flight, self.history.births.measured)
 
     def unguarded(self) -> AbstractContextManager[None]:
         """Pause the guard: near the RAM limit, the user needs nbmem's own work in order to free memory."""

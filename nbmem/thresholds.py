@@ -26,13 +26,18 @@ SMALL_OUTPUT_SHARE = 1 / 8  # Outputs under this share of the threshold are wort
 LOOSE_WEIGHTS_SHARE = 1 / 3  # A model's weights are about half of its size once it has gradients.
 DROPPED_NAME_SHARE = 1 / 10  # A name that reached less of a finding's memory does not explain it.
 CELL_SHARE = 1 / 50  # A cell that made less than this of the average cell's bytes only added an odd tensor.
+NOTICEABLE_WORKERS = 32 * MIB  # A few workers take this much by only running.
 SUGGESTED_FILL = 0.8  # A suggested bound for a container leaves a fifth of the room for other things.
 
 # Notes and caches.
 NOTICEABLE_CACHE = 32 * MIB  # Allocators always have some slack.
 NOTICEABLE_UNTRACKED_RAM = 48 * MIB  # Plots and first calls into a library take tens of MiB.
 UNTRACKED_RAM_STEP = 16 * MIB  # Smaller changes in RAM are mostly the allocator's.
-RAM_PER_IMPORT = 512 * KIB  # Each new module is allowed this much, since nobody can free an import.
+UNEXPLAINED_SHARE = 1 / 4  # With this much unexplained, beside what was found, "no leaks" would mislead.
+LEAST_MEASURED = 8 * MIB  # Less growth than this is not charged to a native object.
+ESTIMATE_ERROR = 1 / 4  # The scan after a cell takes few samples, so its estimates may be this far off.
+RAM_PER_IMPORT = 512 * KIB  # Imports take less than this for each module, on average.
+RAM_PER_EARLIER_IMPORT = 192 * KIB  # This is typical, and stands in for imports that nbmem did not see.
 RAM_NOISE_FACTOR = 4  # The resident size wanders, so `%memtrack on` waits for this many times the threshold.
 
 # Snapshots, and the scan after each cell. Budgets are counts of references; see docs/performance.md.

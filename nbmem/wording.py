@@ -21,6 +21,11 @@ def size(nbytes: int | None) -> str:
     return f"{nbytes} B"
 
 
+def about(is_estimate: bool) -> str:
+    """What goes before a size."""
+    return "about " if is_estimate else ""
+
+
 def change(nbytes: int) -> str:
     return ("+" if nbytes >= 0 else "") + size(nbytes)
 

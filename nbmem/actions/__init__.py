@@ -12,9 +12,10 @@ the findings of every rule.
 from __future__ import annotations
 
 import itertools
+import types
 import unicodedata
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +36,7 @@ class Restore:
     label: str
     value: Any
 
-    def values(self) -> list[Any]:
+    def values(self) -> Iterable[Any]:
         return [self.value]
 
     def place(self) -> Any:
@@ -103,6 +104,24 @@ def places_of(changes: Iterable[Change]) -> set[str]:
     return places
 
 
+def saved_nodes(snapshot: Snapshot, restores: Iterable[Restore]) -> set[int]:
+    """What the restores lead to. Frames, autograd graphs and worker processes are left out."""
+    values = snapshot.nodes(value for restore in restores for value in restore.values())
+    frames = snapshot.where(lambda obj: type(obj) is types.FrameType)
+    left_out = frames | snapshot.graph_nodes | (snapshot.workers - snapshot.unsaveable)
+    return snapshot.heap.below(values, avoid=left_out)
+
+
+def give_up_undo_where_impossible(snapshot: Snapshot, changes: list[Change], dying: set[int]) -> bool:
+    """A change whose value cannot be saved says that it loses it. Returns whether there is one."""
+    lost, found = snapshot.unsaveable & dying, False
+    for change in changes if lost else ():
+        if not lost.isdisjoint(saved_nodes(snapshot, change.restores)):
+            first = min(lost & snapshot.heap.below(change.cut.targets), default=min(lost))
+            change.restores, change.loses, found = [], snapshot.paths.variable(first), True
+    return found
+
+
 def losses(snapshot: Snapshot, changes: list[Change], dying: set[int]) -> list[str]:
     """What undo could not bring back after these changes. A graph that dies is never saved."""
     restores = (each for change in changes for each in change.restores)
@@ -157,20 +176,21 @@ class IntoUnderscore(Restore):
 
 @dataclass
 class IntoContainer(Restore):
-    """`value` is a list of (key or position, item)."""
+    """`value` is a list of items."""
 
+    places: Sequence[Any]  # the key or the position of each
     container: Any
     keys: list[Any]  # of a dict, in their order
 
     def place(self) -> Any:
         return self.container
 
-    def values(self) -> list[Any]:
-        return [*(part for pair in self.value for part in pair), *self.keys]
+    def values(self) -> Iterable[Any]:
+        return itertools.chain(self.value, self.keys)
 
     def put_back(self, namespace: dict[str, Any]) -> str | None:
         if is_a(self.container, set):
-            self.container.update(item for _, item in self.value)
+            self.container.update(self.value)
             return self.label
         left = self._into_dict() if is_a(self.container, dict) else self._into_sequence()
         if not left:
@@ -180,7 +200,8 @@ class IntoContainer(Restore):
     def _into_dict(self) -> dict[Any, Any]:
         """Returns the entries whose keys have new values."""
         container, old = self.container, set(self.keys)
-        taken = {key: item for key, item in self.value if container.setdefault(key, item) is not item}
+        pairs = zip(self.places, self.value, strict=True)
+        taken = {key: item for key, item in pairs if container.setdefault(key, item) is not item}
         for key in [*self.keys, *(key for key in container if key not in old)]:  # Hooks run in this order.
             slot = Slot(container, key)
             if (item := slot.read()) is not MISSING:
@@ -191,7 +212,8 @@ class IntoContainer(Restore):
     def _into_sequence(self) -> list[Any]:
         """Returns the oldest items, which a bounded deque would have dropped by now."""
         container, present = self.container, set(map(id, self.container))
-        absent = [(at, item) for at, item in self.value if id(item) not in present or is_exactly(item, ATOMS)]
+        pairs = zip(self.places, self.value, strict=True)
+        absent = [(at, item) for at, item in pairs if id(item) not in present or is_exactly(item, ATOMS)]
         most = container.maxlen if is_a(container, deque) else None
         excess = 0 if most is None else max(0, len(container) + len(absent) - most)
         for position, item in absent[excess:]:

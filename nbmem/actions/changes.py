@@ -6,8 +6,9 @@ import copy
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from nbmem.actions import (
@@ -23,8 +24,9 @@ from nbmem.actions import (
 )
 from nbmem.actions.code import Lines
 from nbmem.analysis import Snapshot
-from nbmem.heap import LEFTOVER, BufferBatch, Cut, Kind, Root, safe_access
+from nbmem.heap import LEFTOVER, Allocation, Cut, Kind, Root, safe_access
 from nbmem.heap.slots import MISSING, Slot
+from nbmem.libraries import Copier
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import pandas as tables
 from nbmem.libraries.ipython import UNDERSCORES
@@ -133,19 +135,26 @@ def remove_items(snapshot: Snapshot, node: int, only: Collection[int] | None = N
     container = snapshot.objects[node]
     is_dict = safe_access.is_a(container, dict)
     base: Any = next(cls for cls in (dict, list, deque, set) if safe_access.is_a(container, cls))
-    pairs = list(dict.items(container) if is_dict else enumerate(base.__iter__(container)))
-    wanted = None if only is None else {id(snapshot.objects[child]) for child in only}
-    gone = [(key, item) for key, item in pairs if wanted is None or id(item) in wanted]
-    with_keys = is_dict and only is None
-    children = snapshot.nodes(obj for pair in gone for obj in (pair if with_keys else pair[1:]))
+    # A container can have millions of items, so they are not paired with their places.
+    keys = list(dict.keys(container)) if is_dict else []
+    items = list(dict.values(container) if is_dict else base.__iter__(container))
+    places: Sequence[Any] = keys if is_dict else range(len(items))
+    length = len(items)
     if only is None:
-        children.update(kid for kid in snapshot.heap.kids[node] if type(snapshot.objects[kid]) is BufferBatch)
+        children = snapshot.nodes(items) | snapshot.nodes(keys)
+        children.update(kid for kid in snapshot.heap.kids[node] if type(snapshot.objects[kid]) is Allocation)
+    else:
+        wanted = {id(snapshot.objects[child]) for child in only}
+        is_wanted = [id(item) in wanted for item in items]
+        places, items = list(compress(places, is_wanted)), list(compress(items, is_wanted))
+        children = snapshot.nodes(items)
 
     def apply() -> None:
-        if len(gone) == len(pairs) == base.__len__(container):
+        if len(items) == length == base.__len__(container):
             container.clear()
             return
-        for key, item in reversed(gone):  # Items that have been added since were not saved, so they stay.
+        # Items that have been added since were not saved, so they stay.
+        for key, item in zip(reversed(places), reversed(items), strict=True):
             if base is set:
                 container.discard(item)
             elif (slot := Slot(container, key)).read() is item:
@@ -155,13 +164,11 @@ def remove_items(snapshot: Snapshot, node: int, only: Collection[int] | None = N
         if only is None:
             return code.on(snapshot, node, "{0}.clear()")
         route = snapshot.paths.route(node)
-        places = [
-            code.expression(snapshot, route._replace(nodes=[*route.nodes, n])) for n in sorted(children)
-        ]
+        found = [code.expression(snapshot, route._replace(nodes=[*route.nodes, n])) for n in sorted(children)]
         # Deleting from a list would move its other items.
-        return [f"del {place}" for place in places] if is_dict and all(places) else None
+        return [f"del {place}" for place in found] if is_dict and all(found) else None
 
-    restore = IntoContainer(snapshot.paths.to(node), gone, container, [key for key, _ in pairs if is_dict])
+    restore = IntoContainer(snapshot.paths.to(node), items, places, container, keys)
     return Change(Cut.of_edges((node, child) for child in children), apply, [restore], code=lines)
 
 
@@ -243,6 +250,14 @@ def copy_array(snapshot: Snapshot, node: int, table: int | None) -> Change | Non
     if change:
         change.allocates = {"cpu": arrays.field(view, "nbytes")}
         change.code = partial(code.replace, snapshot, node if table is None else table, "{}.copy()".format)
+    return change
+
+
+def copy_table(snapshot: Snapshot, node: int, copier: Copier, nbytes: int) -> Change | None:
+    """Replace a slice of a table or the like by a copy, which takes `nbytes`."""
+    if change := replace(snapshot, node, lambda: copier.make(snapshot.objects[node]), ()):
+        change.allocates = {"cpu": nbytes}
+        change.code = partial(code.replace, snapshot, node, copier.code.format)
     return change
 
 

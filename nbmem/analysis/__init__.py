@@ -2,14 +2,16 @@
 
 A `Snapshot` is the heap's graph, plus which nodes are models, optimizers or tensors, and what the history
 says about them. `scan` runs the walks, from the roots that its `Scope` lists. `holders` turns a snapshot
-into the rows of a report. `estimate` and `untracked_ram` give rough sizes for what cannot be counted.
+into the rows of a report. `estimate` gives rough sizes where there is no time or room for a snapshot, and
+`untracked_ram` follows the RAM that nothing explains.
 
 A snapshot refers to live objects, so it only exists inside `with session.snapshot()`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -19,14 +21,15 @@ from nbmem.analysis.scan import Purpose, Scope, record_births, walk_forward
 from nbmem.devices import Ledger, host
 from nbmem.devices import registry as backends
 from nbmem.devices.host.limits import Ram
-from nbmem.heap import LEFTOVER, USER, Cut, Kind, Owner, names, safe_access
+from nbmem.heap import LEFTOVER, USER, Allocation, Cut, Kind, Owner, names, safe_access
 from nbmem.heap.backward import BackwardWalk
 from nbmem.heap.graph import Heap
 from nbmem.heap.paths import Paths
 from nbmem.history import DroppedName, History, NameHistory
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import registry as libraries
-from nbmem.libraries.torch import autograd, models, tensors
+from nbmem.libraries import stdlib
+from nbmem.libraries.torch import autograd, loaders, models, tensors
 from nbmem.records import Fingerprint
 from nbmem.settings import Nbmem
 
@@ -52,12 +55,14 @@ class Snapshot:
         self.births = record_births(walk, scope, self.lenders, history)  # by the node of a buffer
         self.skipped = walk.skipped  # the nodes that the budget did not cover
         self.is_partial = bool(self.skipped)
+        self.opaque = libraries.opaque_nodes(walk)
         self.claimed: set[int] = set()  # the buffers that are in a finding already
         self.diagnoses: list[Any] | None = None  # `diagnose` keeps its result here.
         self.tensors = self._read_by(tensors.TensorReader)
         self.storages = self._read_by(tensors.StorageReader)
         self.graph_nodes = self._read_by(autograd.NodeReader)
         self.arrays = self._read_by(arrays.ArrayReader)
+        self.workers = self._read_by(loaders.WorkerReader)  # DataLoaders' iterators
         self.modules = self.where(models.is_module)
         self.optimizers = self.where(models.is_optimizer)
         self.user_mask = self.heap.mask_of(*USER)
@@ -70,7 +75,34 @@ class Snapshot:
 
     @cached_property
     def ledgers(self) -> dict[str, Ledger]:
-        return backends.ledgers(self.heap.buffers.values())
+        found, imported = backends.ledgers(self.heap.buffers.values()), self.history.in_imports
+        found["cpu"].imported = (
+            thresholds.RAM_PER_EARLIER_IMPORT * len(sys.modules) if imported is None else imported
+        )
+        return found
+
+    @cached_property
+    def unmeasured(self) -> set[int]:
+        """The opaque objects whose size is unknown."""
+        return {node for node in self.opaque if id(self.objects[node]) not in self.history.births.measured}
+
+    @cached_property
+    def unsaveable(self) -> set[int]:
+        """The native objects with memory that undo is known to be unable to save."""
+        heap, objects = self.heap, self.objects
+        with_readers = (node for node, reader in heap.readers.items() if reader.has_allocations)
+        natives = self.opaque.union(with_readers) & heap.masks.keys()
+
+        def can_be_saved(node: int) -> bool:
+            if node in self.workers:  # A loader with persistent workers starts new ones when it needs them.
+                return node not in heap.roots_at and loaders.is_persistent(objects[node])
+            if (known := libraries.can_pickle(objects[node])) is not None:
+                return known
+            wrappers = (self.paths.dict_owner(parent) or parent for parent in heap.parents[node])
+            return any(stdlib.has_pickling(objects[each]) for each in (node, *wrappers))
+
+        found = {node for node in natives if not can_be_saved(node)}
+        return found - heap.below(node for node in heap.above(found) if libraries.can_pickle(objects[node]))
 
     def room(self, device: str) -> int | None:
         return self.ram.limits()[0].room if device == "cpu" else backends.room(device)
@@ -124,9 +156,12 @@ class Snapshot:
         serials = frozenset(self.births[node].serial for node in buffers)
         return Fingerprint(serials, self.heap.count(buffers), frozenset(places))
 
-    def points_to_objects(self, node: int) -> bool:
-        """Whether it is an object array, such as a column of text, whose size leaves out its items."""
-        return node in self.arrays and arrays.field(self.objects[node], "dtype").kind == "O"
+    def sizes_by_serial(self, nodes: Iterable[int]) -> Counter[int]:
+        """The parts of a container's Python data share one serial."""
+        sizes: Counter[int] = Counter()
+        for node in nodes:
+            sizes[self.births[node].serial] += self.heap.buffers[node].nbytes
+        return sizes
 
     def weights(self, module: int) -> set[int]:
         return self.nodes(models.state(self.objects[module]).values())
@@ -154,7 +189,9 @@ class Snapshot:
         heap, objects = self.heap, self.objects
         starts = [r.node for r in heap.roots if r.owner.kind is not Kind.NATIVE or r.node not in self.tensors]
         outside_graphs = heap.below([*starts, *heap.garbage_tops], avoid=self.graph_nodes)
-        roles = {node: heap.readers[node].noun for node in heap.buffers}
+        roles = {
+            n: (objects[n] if type(objects[n]) is Allocation else heap.readers[n]).noun for n in heap.buffers
+        }
         saved = (heap.below(self.graph_nodes) - outside_graphs) & roles.keys()
         roles.update(dict.fromkeys(saved, SAVED_FOR_BACKWARD))
         state = (tensor for node in self.optimizers for _, tensor in models.optimizer_state(objects[node]))
@@ -322,11 +359,14 @@ class Snapshot:
 
     def remains_of(self, dropped: DroppedName) -> set[int]:
         """The buffers that a name used to reach, and that are still here."""
-        return {self._by_serial[serial] for serial in dropped.value.serials if serial in self._by_serial}
+        return {node for serial in dropped.value.serials for node in self._by_serial.get(serial, ())}
 
     @cached_property
-    def _by_serial(self) -> dict[int, int]:
-        return {birth.serial: self.lenders.get(node, node) for node, birth in self.births.items()}
+    def _by_serial(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = defaultdict(list)
+        for node, birth in self.births.items():
+            found[birth.serial].append(self.lenders.get(node, node))
+        return found
 
     def dropped_name_behind(self, buffers: set[int], role: str | None = None) -> DroppedName | None:
         """The deletion that best explains why the user expects these buffers to be gone."""

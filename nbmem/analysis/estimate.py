@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from nbmem.analysis.scan import Scope
 from nbmem.heap import frames, safe_access, slots
+from nbmem.heap.sampling import container_base, size_function
 from nbmem.heap.walk import Walk
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import registry as libraries
@@ -20,9 +20,6 @@ from nbmem.libraries import stdlib
 from nbmem.libraries.torch import models, tensors
 
 _SAMPLE_SIZE = 16
-_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
-_SAFE_TO_SIZE = (str, bytes, bytearray, int, float, complex, *_CONTAINERS)
-_OTHER_OBJECT_BYTES = 64  # Asking any other object for its size could run the user's code.
 _DATA_READERS = (tensors.TensorReader, tensors.StorageReader)
 # These count references. Once the total is spent, each further object gets only `_LEAST_BUDGET`.
 _BUDGET, _LEAST_BUDGET, _TOTAL_BUDGET = 60_000, 500, 600_000
@@ -134,8 +131,10 @@ class SizeEstimator:
     def _add_own_size(self, obj: object) -> None:
         if id(obj) not in self._seen:
             self._seen.add(id(obj))
-            can_ask = safe_access.is_exactly(obj, _SAFE_TO_SIZE)
-            self._new_python_bytes += sys.getsizeof(obj) if can_ask else _OTHER_OBJECT_BYTES
+            if safe_access.is_large_text(obj):  # The walk counts it, but pickle would copy it too.
+                self.python_bytes += len(obj) * (type(obj) is str)  # type: ignore[arg-type]
+            else:
+                self._new_python_bytes += size_function(type(obj))(obj)
 
 
 def parts(
@@ -178,7 +177,7 @@ def any_length(obj: object) -> int:
 
 def _base(obj: object) -> Any:
     """The built-in container class that `obj` is an instance of, or None."""
-    return next((base for base in _CONTAINERS if safe_access.is_a(obj, base)), None)
+    return container_base(type(obj))
 
 
 def _item_count(obj: object) -> int:

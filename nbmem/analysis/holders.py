@@ -25,6 +25,7 @@ class _Tally:
     retained: int = 0
     mapped: int = 0
     at_least: bool = False
+    about: bool = False
     roles: Counter[str] = field(default_factory=Counter)
     spans: Counter[Span] = field(default_factory=Counter)
     shared: Counter[int] = field(default_factory=Counter)  # bytes, by the mask of all who share them
@@ -70,7 +71,9 @@ def _with_estimates(snapshot: Snapshot, rows: list[Holder]) -> list[Holder]:
             row = by_place.get((owner.name, device), empty)
             if nbytes > max(row.reachable, _WORTH_A_ROW):
                 description = f"{row.description} (sized from a sample)"
-                by_place[owner.name, device] = replace(row, reachable=int(nbytes), description=description)
+                by_place[owner.name, device] = replace(
+                    row, reachable=int(nbytes), description=description, about=True
+                )
     return sorted(by_place.values(), key=lambda row: -row.reachable)
 
 
@@ -84,7 +87,12 @@ def _rows(
         part = by_mask[heap.masks[node], buffer.device]
         part.retained += nbytes * buffer.certain
         part.mapped += buffer.mapped
-        part.at_least |= bool(nbytes and not buffer.certain) or snapshot.points_to_objects(node)
+        part.at_least |= bool(nbytes and not buffer.certain)
+        part.about |= buffer.about and bool(nbytes)
+        # Where several objects were charged together, any one of them may have it all.
+        part.at_least |= (
+            buffer.about and heap.masks[node].bit_count() > 1 and heap.parents[node][0] in snapshot.opaque
+        )
         part.roles[snapshot.roles[node]] += nbytes
         part.spans[births[node].first, births[node].last] += nbytes + buffer.mapped
 
@@ -98,6 +106,7 @@ def _rows(
             tally.retained += 0 if is_shared else part.retained
             tally.mapped += part.mapped
             tally.at_least |= part.at_least or bool(is_shared and mask & native) or owner in hidden_graphs
+            tally.about |= part.about
             tally.roles += part.roles
             tally.spans += part.spans
             tally.shared[mask] += part.roles.total() if is_shared else 0
@@ -120,7 +129,7 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
     roles = [(role, n) for role, n in tally.roles.most_common() if n * _MINOR_PART >= reachable]
     if len(roles) > 1:
         description += ": " + ", ".join(f"{size(nbytes)} {role}" for role, nbytes in roles)
-    elif roles and roles[0][0] not in ("tensors", "arrays"):
+    elif roles and roles[0][0] not in ("tensors", "arrays", what):
         description += f": {roles[0][0]}"
     if tally.mapped:
         description += f" ({size(tally.mapped)} more is mapped from files)"
@@ -136,6 +145,7 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
         cell=main_cell(tally.spans),
         description=description,
         at_least=tally.at_least or snapshot.is_partial,
+        about=tally.about,
         _made_in=made_in(spans or tally.spans),
         _shared_with=tuple(shared_with[:8]),
         _mapped=tally.mapped,

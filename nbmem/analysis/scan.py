@@ -5,15 +5,16 @@ from __future__ import annotations
 import sys
 import time
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbmem.heap import BufferBatch, Entry, Kind, Owner, Reader, frames, safe_access
+from nbmem.heap import Allocation, Entry, Kind, Owner, Reader, frames, gc_queries, safe_access
 from nbmem.heap.backward import Namespace
+from nbmem.heap.python_data import PythonData
 from nbmem.heap.slots import Slot
-from nbmem.heap.walk import Policy, Walk, reach
-from nbmem.history import Birth, History, Span
+from nbmem.heap.walk import LEAF, Policy, Walk, reach
+from nbmem.history import Birth, History, Span, Stamp
 from nbmem.libraries import ipython, stdlib
 from nbmem.libraries import registry as libraries
 from nbmem.settings import Nbmem
@@ -21,6 +22,7 @@ from nbmem.wording import MIB
 
 BYTES_PER_REFERENCE = 300  # A snapshot takes 220 to 540 at its peak, depending on the heap.
 _WALKING_SHARE = 0.4  # The rest of a snapshot's time goes on analysing what the walk has found.
+_SAMPLES, _MOST_SAMPLES_EACH = 20_000, 1000  # The second keeps an estimate within a few percent.
 _LEAST_MEMORY = 6 * MIB  # A walk gets this much even when RAM is all but full.
 
 
@@ -33,15 +35,16 @@ class Scope:
     caller: types.FrameType | None  # the function that called nbmem, whose variables count as names
     kept_for_undo: list[Entry]
     in_flight: dict[str, Any]  # the "result" or "error" of tracked code, on its way to the user
+    measured: dict[int, list[Allocation]]  # see `Births.measured`
 
     @classmethod
-    def of(cls, shell: Any, kept_for_undo: list[Entry], in_flight: dict[str, Any]) -> Scope:
+    def of(cls, shell: Any, *rest: Any) -> Scope:
         """The notebook, or in a script the module and function that called nbmem."""
         caller = frames.caller()
         if shell is None:
-            return cls(None, caller.f_globals if caller else {}, caller, kept_for_undo, in_flight)
+            return cls(None, caller.f_globals if caller else {}, caller, *rest)
         in_notebook = caller is not None and caller.f_globals is shell.user_global_ns
-        return cls(shell, shell.user_ns, caller if in_notebook else None, kept_for_undo, in_flight)
+        return cls(shell, shell.user_ns, caller if in_notebook else None, *rest)
 
     def names(self) -> list[str]:
         return [
@@ -73,8 +76,8 @@ class Scope:
                     found[id(obj)] = found[id(variables)] = Namespace(Kind.LIBRARY, prefix, variables)
         return found
 
-    def policy(self, also: Callable[[type], bool] = lambda cls: False, **options: Any) -> Policy:
-        """`also` picks classes whose instances get a node though they hold nothing."""
+    def policy(self, is_cleanup: bool = False, **options: Any) -> Policy:
+        """A cleanup takes no short cuts, since it must know of each object whether it dies."""
         modules = (each for each in list(sys.modules.values()) if safe_access.is_a(each, types.ModuleType))
         stops = {*self.namespaces(), *map(id, map(safe_access.module_vars, modules))}
         stops.update(map(id, (sys.modules, safe_access.unlistable(), self.in_flight)))
@@ -86,9 +89,14 @@ class Scope:
 
         def reader_for(cls: type) -> Reader | None:
             found = libraries.first(each.reader_for(cls) for each in imported)
-            return found or (Reader() if also(cls) else None)
+            if found or safe_access.class_flags(cls) & safe_access.COLLECTED_TYPE:
+                return found
+            if is_cleanup:
+                return Reader() if stdlib.matters_to_cleanup(cls) else None
+            return LEAF if libraries.is_opaque(cls) else None
 
         user_modules = {"__main__", own_name if type(own_name) is str else ""} - {""}
+        options = {"known": self.measured, "samples_instances": not is_cleanup, **options}
         return Policy(reader_for, stops, user_modules, [each.after_walk for each in imported], **options)
 
 
@@ -108,8 +116,7 @@ def walk_forward(
     is_cleanup = purpose.to_remove is not None
     # Saving for undo takes as much memory again as the walk does.
     nbytes = min(settings.walk_memory, max(ram_left // (4 if is_cleanup else 2), _LEAST_MEMORY))
-    policy = scope.policy(stdlib.matters_to_cleanup) if is_cleanup else scope.policy(batches=purpose.batches)
-    walk = Walk(policy, nbytes / BYTES_PER_REFERENCE)
+    walk = Walk(scope.policy(is_cleanup, batches=purpose.batches), nbytes / BYTES_PER_REFERENCE)
     for entry in scope.entries() if purpose.to_remove else ():
         if entry.path in (purpose.to_remove or ()):
             walk.add(entry.slot.read())
@@ -120,11 +127,39 @@ def walk_forward(
     walk.drain()
     if subject is not None:
         walk.discount(subject, purpose.own_references)
+    _add_dropped_values(walk, history)
+    PythonData(walk, history.births.estimated, _SAMPLES, _MOST_SAMPLES_EACH).attach_by_holders(
+        history.births.age
+    )
     for library in libraries.imported():
         walk.add_all(library.unnamed_objects(walk, history.library_notes))
         walk.drain()
 
     return walk, subject
+
+
+def _add_dropped_values(walk: Walk, history: History) -> None:
+    """Add what names used to have, if something else keeps it. Few classes can be searched for."""
+    missing = {each.value.identity: each for each in history.dropped_names if each.value.unwatched}
+    missing = {key: each for key, each in missing.items() if key not in walk.index}
+    walk.add_all(each.value.watch() for each in missing.values() if each.value.watch)
+    # A list or a dict allows no weak reference. It is worth a pass over the heap if RAM did not fall with it.
+    stayed = {each.cell: each.gained - each.in_buffers for each in history.ram_changes}
+    wanted = {
+        key: each.value
+        for key, each in missing.items()
+        if each.value.estimate and not each.value.watch and 2 * stayed.get(each.cell, 0) > each.value.nbytes
+    }
+    for obj in gc_queries.with_ids(wanted) if wanted else ():
+        value = wanted.pop(id(obj))
+        if value.estimate and safe_access.type_name(obj) == value.type_name:
+            allocation, birth = value.estimate
+            history.births.estimated[id(obj)] = allocation
+            history.births.stamps[id(allocation)] = Stamp(*allocation.extent[1:3], birth, None, allocation)
+            walk.add(obj)
+    for value in wanted.values():
+        value.estimate = None
+    walk.drain()
 
 
 def _add_roots(walk: Walk, scope: Scope) -> None:
@@ -145,7 +180,7 @@ def _add_roots(walk: Walk, scope: Scope) -> None:
 
 def record_births(walk: Walk, scope: Scope, lenders: dict[int, int], history: History) -> dict[int, Birth]:
     if not walk.skipped:
-        history.births.forget_unwatched(history.births.stamps.keys() - walk.index.keys() - walk.in_batches)
+        history.births.forget_all_but(walk.index.keys() | walk.in_batches)
     births, spans = {}, dict[int, Span]()
     # If the scans after some cells had to skip part of a name, its undated buffers are from those cells.
     # A buffer that several such names reach gets the earliest span.
@@ -154,7 +189,7 @@ def record_births(walk: Walk, scope: Scope, lenders: dict[int, int], history: Hi
             spans.update(dict.fromkeys(reach([root], walk.kids).intersection(walk.extents), span))
     for node, extent in walk.extents.items():
         obj = walk.objects[node]
-        obj, extent = obj.first if type(obj) is BufferBatch else (obj, extent)
+        obj, extent = obj.dated_by if type(obj) is Allocation and obj.dated_by else (obj, extent)
         births[node] = history.births.stamp(obj, extent, spans.get(node))
     if not walk.skipped and not walk.in_batches:
         history.births.all_dated_in = history.births.span[1]

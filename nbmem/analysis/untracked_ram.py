@@ -1,4 +1,4 @@
-"""RAM that grew outside tensors and arrays. It gets a note and not a finding: a list of texts is no leak."""
+"""RAM that no buffer explains. It gets a note and not a finding, since nothing is known about it."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from nbmem import thresholds, wording
-from nbmem.analysis import Snapshot, estimate
+from nbmem.analysis import Snapshot
 from nbmem.devices import registry as backends
-from nbmem.devices.host import malloc, process
+from nbmem.devices.host import malloc, pools, process
+from nbmem.heap import Kind, safe_access
 from nbmem.history import RamChange
 from nbmem.wording import size
 
-_MOST_NAMES = 20
 _MINOR_CELL = 20  # A cell with under 1/20 of the growth is not worth listing.
-_MAIN_NAME = 3  # A name with under 1/3 of the growth does not explain it.
 
 
 class _Levels(NamedTuple):
     anonymous: int
-    allocated: int | None  # touched or not; None if it would have taken too long to read
+    # Without what allocators keep: the written bytes, and all bytes. None if reading would take too long.
+    in_use: tuple[int, int] | None
     in_buffers: int
     modules: int
     devices: int
@@ -32,44 +32,77 @@ class UntrackedRamMeter:
 
     def __init__(self, in_buffers: int, seconds: float = 0) -> None:
         self._levels = _read_levels(in_buffers, seconds)
+        self._sample, self._while_importing = (self._levels.anonymous, len(sys.modules), False), 0
+        self.imported = 0  # what imports have taken since the start
 
-    def after_cell(self, cell: int | None, seconds: float, in_buffers: int) -> RamChange | None:
+    def sample(self) -> None:
+        """Call it often while code runs. Growth between two calls is an import's if one was under way."""
+        anonymous, modules, was_importing = self._sample
+        is_importing = bool(safe_access.loaded("importlib._bootstrap", "_module_locks"))
+        now = self._sample = process.anonymous(), len(sys.modules), is_importing
+        if was_importing or is_importing or now[1] > modules:
+            self._while_importing += now[0] - anonymous
+
+    def explain(self, nbytes: int) -> None:
+        """Some of the last change has been made a buffer."""
+        self._levels = self._levels._replace(in_buffers=self._levels.in_buffers + nbytes)
+
+    def after_cell(
+        self, cell: int | None, seconds: float, in_buffers: int, grown: int = 0
+    ) -> RamChange | None:
+        """`grown` is the change in malloc's count, which shows growth into memory that it had kept."""
+        self.sample()
         before = self._levels
-        changes = process.anonymous() - before.anonymous, in_buffers - before.in_buffers
-        if max(map(abs, changes)) < thresholds.UNTRACKED_RAM_STEP:
+        changes = self._sample[0] - before.anonymous, in_buffers - before.in_buffers, grown
+        if max(map(abs, changes)) < thresholds.WORTH_A_HEAP_SEARCH:
             return None
         now = self._levels = _read_levels(in_buffers, seconds)
-        if now.allocated is None or before.allocated is None:
+        most = thresholds.LEAST_MEASURED + thresholds.RAM_PER_IMPORT * max(0, now.modules - before.modules)
+        imports, self._while_importing = max(0, min(self._while_importing, most)), 0
+        if now.in_use is None or before.in_use is None:
+            self.imported += imports
             return None
-        # Both must have grown: a new `np.empty` raises only `allocated`, and filling it only `anonymous`.
-        gained = min(now.anonymous - before.anonymous, now.allocated - before.allocated)
-        if gained > 0:
-            imports = thresholds.RAM_PER_IMPORT * max(0, now.modules - before.modules)
-            # Starting a device takes an unknown amount of RAM.
-            gained = max(0, gained - imports) if now.devices == before.devices else 0
-        return RamChange(cell, gained, now.in_buffers - before.in_buffers)
+        # Both must have grown: a new `np.empty` raises only the second, and filling it only the first.
+        gained = min(now.in_use[0] - before.in_use[0], now.in_use[1] - before.in_use[1])
+        unexplained = max(0, gained - changes[1])
+        # Starting a device loads libraries too.
+        imports = min(imports, unexplained) if now.devices == before.devices else unexplained
+        self.imported += imports
+        return RamChange(cell, gained - imports, changes[1])
 
 
 def _read_levels(in_buffers: int, cell_seconds: float) -> _Levels:
-    allocated = process.writable_address_space() or process.anonymous()
-    net = allocated - malloc.kept() if malloc.is_quick_after(cell_seconds) else None
-    return _Levels(process.anonymous(), net, in_buffers, len(sys.modules), len(backends.usage()))
+    anonymous, in_use = process.anonymous(), None
+    if malloc.is_quick_after(cell_seconds):
+        in_arenas = pools.free_in_pythons_arenas() or 0
+        written = anonymous - (malloc.cached() or 0) - in_arenas - pools.free_in_arrows_pool()
+        # Arrow reserves its address space a GiB at a time, so that shows nothing of what it uses.
+        reserved = process.writable_address_space() or anonymous
+        in_use = written, reserved - malloc.kept() - in_arenas + pools.used_in_arrows_pool()
+    return _Levels(anonymous, in_use, in_buffers, len(sys.modules), len(backends.usage()))
 
 
 def notes(snapshot: Snapshot, unattributed: int, only: Collection[int | None] | None) -> tuple[str, ...]:
     """The note about untracked RAM, if there is enough of it. `only` narrows it to those cells."""
+    least = max(thresholds.NOTICEABLE_UNTRACKED_RAM, snapshot.threshold)
     by_cell = {cell: n for cell, n in still_here(snapshot).items() if only is None or cell in only}
     total = min(sum(by_cell.values()), unattributed)
-    if total < max(thresholds.NOTICEABLE_UNTRACKED_RAM, snapshot.threshold):
-        return ()
-    cells = [cell for cell, nbytes in by_cell.items() if _MINOR_CELL * nbytes >= total] or list(by_cell)
-    where = f"cell{'s' if len(cells) > 1 else ''} {wording.listing(map(str, cells))}"
-    name, nbytes = _largest_name(snapshot, min(cells))
-    hint = f" `{name}` holds about {size(nbytes)} of Python objects." if _MAIN_NAME * nbytes >= total else ""
-    return (
-        f"RAM grew by {size(total)} in {where}, and no tensor or array explains it.{hint} "
-        "To trace such memory to its lines, use memray: `%load_ext memray`, then `%%memray_flamegraph`.",
-    )
+    found = []
+    if total >= least:
+        cells = [cell for cell, nbytes in by_cell.items() if _MINOR_CELL * nbytes >= total] or list(by_cell)
+        where = f"cell{'s' if len(cells) > 1 else ''} {wording.listing(map(str, cells))}"
+        found.append(
+            f"RAM grew by {size(total)} in {where}, and nothing that nbmem can see explains it. "
+            "To trace such memory to its lines, use memray: `%load_ext memray`, then `%%memray_flamegraph`."
+        )
+    if only is None and unattributed >= least:
+        above = snapshot.heap.above(snapshot.unmeasured)
+        names = [
+            root.path for root in snapshot.heap.roots if root.node in above and root.owner.kind is Kind.NAME
+        ]
+        if names:
+            found.append(f"Size unknown: nbmem cannot look into the native objects in {wording.code(names)}.")
+    return tuple(found)
 
 
 def still_here(snapshot: Snapshot) -> Counter[int]:
@@ -91,14 +124,3 @@ def still_here(snapshot: Snapshot) -> Counter[int]:
             taken = min(released, found[earlier])
             found[earlier], released = found[earlier] - taken, released - taken
     return +found
-
-
-def _largest_name(snapshot: Snapshot, since: int) -> tuple[str, int]:
-    scope, sizes = snapshot.scope, {"": 0}
-    estimator = estimate.SizeEstimator(scope)
-    recent = [name for name, usage in snapshot.history.names.items() if (usage.used_in or 0) >= since]
-    for name in recent[:_MOST_NAMES]:
-        before = estimator.python_bytes
-        estimator.measure(scope.namespace.get(name))
-        sizes[name] = int(estimator.python_bytes - before)
-    return max(sizes.items(), key=lambda pair: pair[1])

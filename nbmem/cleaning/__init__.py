@@ -11,6 +11,7 @@ The objects only die once the snapshot is closed, so `Session.cleanup` calls `st
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import weakref
 from collections import Counter
@@ -24,6 +25,7 @@ from nbmem.cleaning.store import ShowProgress, UndoStore, print_progress
 from nbmem.devices import Usage
 from nbmem.devices import registry as backends
 from nbmem.errors import brief, uninterrupted
+from nbmem.heap import Allocation, Extent
 from nbmem.heap.graph import Heap
 from nbmem.records import ByName, Cleanup, Finding
 
@@ -58,25 +60,39 @@ def start(snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progres
         plan.notes += what_is_left(plan, snapshot)
     result = _dry_run_result(snapshot, plan)
     if request.dry_run:
-        return Started(result, snapshot.heap, plan.allocates)
+        return Started(result, snapshot.heap, plan)
     store.cleanups += 1
     saved_bytes, problems = _save_and_apply(snapshot, store, plan, progress)
     result = replace(result, saved=saved_bytes, notes=(*result.notes, *problems), dry_run=False)
-    return Started(result, snapshot.heap, plan.allocates)
+    if not snapshot.is_partial:  # Their ids are about to be reused.
+        snapshot.history.births.forget_all_but(
+            {key for key, node in snapshot.heap.index.items() if node not in plan.dying}
+        )
+    return Started(result, snapshot.heap, plan)
 
 
 class Started:
     """A cleanup whose changes are made. It refers to no object of the user's.
 
-    It watches every buffer through a weak reference, so that what was freed is observed and not computed.
+    It watches buffers through weak references, so that what was freed is observed and not computed. Text and
+    an `Allocation` allow none. Those count if the plan frees them, and their holders are not seen to live on.
     """
 
-    def __init__(self, result: Cleanup, heap: Heap, allocated: Counter[str]) -> None:
-        self._result, self._allocated = result, allocated
+    def __init__(self, result: Cleanup, heap: Heap, plan: Plan) -> None:
+        self._result, self._allocated = result, plan.allocates
         self._dead: list[weakref.ref[object]] = []
-        watched = () if result.dry_run else heap.buffers
-        refs = {node: weakref.ref(heap.objects[node], self._dead.append) for node in watched}
-        self._buffers = {id(ref): (ref, heap.buffers[node]) for node, ref in refs.items()}
+        self._buffers: list[tuple[Extent, list[weakref.ref[object]]]] = []
+        for node, buffer in () if result.dry_run else heap.buffers.items():
+            if watches := self._watch(heap.objects[node]):
+                self._buffers.append((buffer, watches))
+            elif node in plan.buffers:
+                holders = (heap.objects[parent] for parent in heap.parents[node] if parent in plan.dying)
+                self._buffers.append((buffer, [ref for each in holders for ref in self._watch(each)]))
+
+    def _watch(self, obj: object) -> list[weakref.ref[object]]:
+        with contextlib.suppress(TypeError):
+            return [] if type(obj) is Allocation else [weakref.ref(obj, self._dead.append)]
+        return []
 
     def finish(self, store: UndoStore, before: dict[str, Usage]) -> Cleanup:
         """Collect garbage, release the caches, and measure."""
@@ -96,9 +112,9 @@ class Started:
 
     def _freed(self) -> Counter[str]:
         total: Counter[str] = Counter()
-        for ref in self._dead:
-            _, buffer = self._buffers[id(ref)]
-            total[buffer.device] += buffer.nbytes * buffer.certain
+        dead = set(map(id, self._dead))
+        for buffer, watches in self._buffers:
+            total[buffer.device] += buffer.nbytes * buffer.certain * dead.issuperset(map(id, watches))
         self._buffers.clear()
         total.subtract(self._allocated)
         return total
@@ -126,7 +142,9 @@ def _dry_run_result(snapshot: Snapshot, plan: Plan) -> Cleanup:
     nothing = ByName(dict.fromkeys(predicted, 0))
     steps, notes = tuple(plan.steps), tuple(plan.notes)
     result = Cleanup(steps, ByName(predicted), nothing, nothing, ByName(returned), notes)
-    return replace(result, dry_run=True, _is_partial=snapshot.is_partial)
+    return replace(
+        result, dry_run=True, _is_partial=snapshot.is_partial, _about=snapshot.heap.is_about(plan.buffers)
+    )
 
 
 def _save_and_apply(
@@ -143,6 +161,7 @@ def _save_and_apply(
                 change.apply()
             except Exception as error:  # One change that fails does not hold up the others.
                 plan.allocates.subtract(change.allocates)
+                plan.leave(snapshot, change.cut.targets)
                 problems.append(f"One change failed and was skipped ({brief(error)}).")
         store.removed.update(dict.fromkeys(old_names - namespace.keys(), (snapshot.history.cell, number)))
     for reason in saved.unsaved.values() if saved else ():

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-import types
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from nbmem.actions import TRACEBACK, Action, Change, IntoSlot, Restore, changes, cut_of, losses, places_of
+from nbmem.actions import (
+    TRACEBACK,
+    Action,
+    Change,
+    IntoSlot,
+    Restore,
+    changes,
+    cut_of,
+    losses,
+    places_of,
+    saved_nodes,
+)
 from nbmem.analysis import Snapshot, holders
 from nbmem.cleaning import release, running
 from nbmem.cleaning.selection import Selection, recover_variables
@@ -49,6 +59,11 @@ class Plan:
         if action.label not in self.steps:
             self.steps.append(action.label)
         self.changes += action.changes
+
+    def leave(self, snapshot: Snapshot, nodes: Iterable[int]) -> None:
+        """These have turned out to stay alive."""
+        staying = snapshot.heap.below(node for node in nodes if node != _NO_NODE)
+        self.dying, self.buffers = self.dying - staying, self.buffers - staying
 
     def cut(self, kept: Iterable[int] = ()) -> Cut:
         """The references that the changes remove from the heap's graph, with `kept` nodes staying alive."""
@@ -159,7 +174,7 @@ def _is_as_shown(plan: Plan, snapshot: Snapshot, row: Holder) -> bool:
     is_same = owner is not None and holders.binding(snapshot, owner) == row._binding
     if owner and is_same and (row._shown is None or row._shown.covers(holders.fingerprint(snapshot, owner))):
         return True
-    held = size(snapshot.heap.size(snapshot.buffers_by_owner[owner])) if owner else "no tensors or arrays"
+    held = size(snapshot.heap.size(snapshot.buffers_by_owner[owner])) if owner else "little"
     note = f"`{row.name}` has changed since it was shown, and now holds {held}, so it was left alone."
     plan.notes.append(note)
     return False
@@ -237,7 +252,7 @@ def _predict(plan: Plan, snapshot: Snapshot, undo: bool) -> None:
         _prepare_undo(plan, snapshot)
     else:  # An earlier cleanup must still be undoable.
         plan.restores = list(filter(is_for_earlier_undo, plan.restores))
-    plan.saved = _saved_nodes(plan, snapshot)
+    plan.saved = saved_nodes(snapshot, plan.restores)
     try:
         _keep_what_cannot_be_saved(plan, snapshot)
     except CannotSave as error:
@@ -252,7 +267,9 @@ def _prepare_undo(plan: Plan, snapshot: Snapshot) -> None:
     """Add restores for the variables that would be lost, and a note on what cannot come back."""
     if _has_unfinished_traceback(snapshot, plan.cut().roots):
         plan.refusal = plan.refusal or CannotSave(_TOO_MANY)
-    recovered, left_out = recover_variables(snapshot, plan.changes, plan.dying, _saved_nodes(plan, snapshot))
+    recovered, left_out = recover_variables(
+        snapshot, plan.changes, plan.dying, saved_nodes(snapshot, plan.restores)
+    )
     plan.restores += recovered
     lost = [*losses(snapshot, plan.changes, plan.dying), *(f"`{name}`" for name in left_out)]
     if lost not in ([], [TRACEBACK]):  # The step already says that it forgets the traceback.
@@ -266,6 +283,8 @@ def _keep_what_cannot_be_saved(plan: Plan, snapshot: Snapshot) -> None:
     heap, to_write = snapshot.heap, plan.saved & plan.dying
     if not snapshot.skipped.isdisjoint(to_write):
         raise CannotSave(_TOO_MANY)
+    for node in sorted(snapshot.unsaveable & to_write):
+        raise CannotSave(f"{snapshot.paths.to(node)} cannot be saved for undo")
     classes = {node for node in to_write if safe_access.is_a(heap.objects[node], type)}
     if classes:
         plan.dying = heap.dead_after(plan.cut(kept=classes))
@@ -276,13 +295,6 @@ def _keep_what_cannot_be_saved(plan: Plan, snapshot: Snapshot) -> None:
         plan.changes += removals
         plan.restores += (restore for change in removals for restore in change.restores)
         plan.dying = heap.dead_after(plan.cut(kept=classes | staying))
-
-
-def _saved_nodes(plan: Plan, snapshot: Snapshot) -> set[int]:
-    """What the restores lead to. Frames and autograd graphs cannot be saved."""
-    values = snapshot.nodes(value for restore in plan.restores for value in restore.values())
-    unsaved = snapshot.where(lambda obj: type(obj) is types.FrameType) | snapshot.graph_nodes
-    return snapshot.heap.below(values, avoid=unsaved)
 
 
 def is_for_earlier_undo(restore: Restore) -> bool:
@@ -301,7 +313,7 @@ def _warn_of_other_holders(plan: Plan, snapshot: Snapshot, removed: list[str]) -
     others = [owner for owner in heap.owners_of(staying) if owner not in dropped]
     amount = f"{size(heap.size(staying))} of it"
     if not others or heap.size(staying) < max(1, min(snapshot.threshold, heap.size(reached) // 10)):
-        # An object with no tensor or array has no known size, so only a holder of all of it is mentioned.
+        # A native object may have no known size, so only a holder of all of it is mentioned.
         large = Selection(snapshot, reached - heap.masks.keys()).large
         above = heap.above(large & (values - plan.dying))
         owners = dict.fromkeys(root.owner for root in heap.roots if root.node in above)

@@ -142,12 +142,14 @@ class Saver(pickle.Pickler):
         """pickle calls this for the recipe of each object that it writes, built-in containers aside."""
         if id(obj) in self._weak_targets:
             return weakref.ref if type(obj) is weakref.ref else weakref.proxy, (self._weak_targets[id(obj)],)
+        node = self._heap.index.get(id(obj))
+        if node is not None and libraries.can_pickle(obj):
+            return self._own_pickling(node)
         known = libraries.first(each.reduce(obj, self._data, self._lender_of) for each in self._libraries)
         if known is not None:
             return known
-        node = self._heap.index.get(id(obj))
         if node is not None and self._selection.pickles_itself(node):
-            return self._own_pickling(obj)
+            return self._own_pickling(node)
         if node is not None and (own := recipe_for(obj, lambda part: self._leads_back(part, node))):
             return own
         self._last_without_recipe = -1 if node is None else node
@@ -162,12 +164,14 @@ class Saver(pickle.Pickler):
         groups = graph.components(self._written, self._heap.kids, self._heap.parents)
         return {node: number for number, group in enumerate(groups) for node in group}
 
-    def _own_pickling(self, obj: Any) -> Recipe:
+    def _own_pickling(self, node: int) -> Recipe:
         """Write it as a separate pickle, since a pickler holds every state that it wrote until it ends."""
-        file = self._data.file
+        obj, file = self._heap.objects[node], self._data.file
         position = file.tell()
         try:
-            if _COPIES_IN_PICKLING * self._native_size > max(0, self._initial_room):
+            if _COPIES_IN_PICKLING * (self._heap.size(self._heap.below([node])) or self._native_size) > max(
+                0, self._initial_room
+            ):
                 raise MemoryError("too little RAM is left for the copy that saving makes")
             _SeparatePickler(file, self._keep_if_it_lives).dump(obj)
         except OSError:
@@ -184,8 +188,8 @@ class Saver(pickle.Pickler):
 
     @cached_property
     def _native_size(self) -> int:
-        """A guess at one native object's size: an even share of the RAM that no buffer explains."""
-        return untracked_ram.still_here(self._snapshot).total() // len(self._selection.natives)
+        """A guess for a native object of unknown size: an even share of the RAM that nothing explains."""
+        return untracked_ram.still_here(self._snapshot).total() // max(1, len(self._selection.natives))
 
     def _keep_if_it_lives(self, obj: Any) -> tuple[str, int] | None:
         node = self._heap.index.get(id(obj))

@@ -8,7 +8,6 @@ A native object is one whose memory nbmem cannot look into, such as a FAISS inde
 
 from __future__ import annotations
 
-import gc
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -18,19 +17,18 @@ from typing import Any
 from nbmem.actions import GRAPHS, Change, Restore, changes, cut_of
 from nbmem.analysis import Snapshot
 from nbmem.errors import CannotSave
-from nbmem.heap import frames, safe_access
+from nbmem.heap import frames, python_data, safe_access
 from nbmem.heap.safe_access import CODE_TYPES, instance_vars, is_a, is_exactly
+from nbmem.libraries import registry as libraries
 from nbmem.libraries import stdlib
+from nbmem.libraries.stdlib import has_pickling
 from nbmem.libraries.torch import models
-from nbmem.wording import KIB
 
-_LARGE = 256 * KIB  # Python objects that add up to less are not worth writing to disk.
-_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 _COPYABLE_BASES = (OrderedDict, defaultdict, dict, list, set, deque, tuple, types.SimpleNamespace, object)
 
 
 class Selection:
-    """`large` are the `dying` nodes that lead to a buffer, a module, a native object or much Python data."""
+    """`large` are the `dying` nodes that lead to a buffer, a module or a native object."""
 
     def __init__(self, snapshot: Snapshot, dying: set[int]) -> None:
         self._snapshot, self._heap, self.dying = snapshot, snapshot.heap, dying
@@ -38,11 +36,15 @@ class Selection:
         classes = {id(cls): cls for cls in map(type, map(objects.__getitem__, dying))}
         native_classes = {key for key, cls in classes.items() if stdlib.is_native(cls)}
         self.natives = {node for node in dying if id(type(objects[node])) in native_classes}
-        with_bytes = (node for node in dying if node in heap.buffers and heap.buffers[node].nbytes)
-        self.above_buffers = self._above([*with_bytes, *(snapshot.modules & dying)])
+        with_bytes = {node for node in dying if node in heap.buffers and heap.buffers[node].nbytes}
+        self.natives |= {
+            node for node in dying if node in heap.readers and heap.readers[node].has_allocations
+        }
+        self._has_python_data = any(snapshot.roles[node] == python_data.NOUN for node in with_bytes)
+        in_tensors = with_bytes & (snapshot.storages | snapshot.tensors | snapshot.arrays)
+        self.above_tensors = self._above([*in_tensors, *(snapshot.modules & dying)])
         self.above_natives = self._above(self.natives)
-        self.large = self.above_buffers | self.above_natives
-        self.large |= self._above(self._large_python_objects())
+        self.large = self.above_tensors | self.above_natives | self._above(with_bytes)
 
     def _above(self, nodes: Collection[int]) -> set[int]:
         """These, and the dying nodes that lead to them, strongly or through a weak reference."""
@@ -55,48 +57,21 @@ class Selection:
             waiting += above
         return found
 
-    def _large_python_objects(self) -> list[int]:
-        """Many small objects can add up, so a node's size includes all that was first reached through it."""
-        heap, sizes = self._heap, dict[int, int]()
-        order, first_parent = [], {}
-        for top in sorted(self.dying - self.large):
-            waiting = [] if top in sizes else [top]
-            sizes.setdefault(top, 0)
-            for node in waiting:
-                order.append(node)
-                for kid in heap.kids[node]:
-                    if kid not in sizes and kid in self.dying and kid not in self.large:
-                        sizes[kid], first_parent[kid] = 0, node
-                        waiting.append(kid)
-        for node in reversed(order):
-            sizes[node] += self._own_size(heap.objects[node])
-            if node in first_parent:
-                sizes[first_parent[node]] += sizes[node]
-        return [node for node in order if sizes[node] >= _LARGE]
-
-    def _own_size(self, obj: Any, depth: int = 3) -> int:
-        """It includes plain data, which the walk has no nodes for. A long container is sampled."""
-        if is_a(obj, (type, types.FunctionType, types.FrameType, types.ModuleType)):
-            return 0
-        parts = obj if is_exactly(obj, (list, tuple)) else gc.get_referents(obj) if depth else ()
-        step = (1 + len(parts) // 32) | 1  # An odd step samples both the keys and the values of a dict.
-        unwalked = (part for part in parts[::step] if id(part) not in self._heap.index)
-        plain = (part for part in unwalked if depth and id(part) not in self._heap.boundaries)
-        return stdlib.own_size(obj) + step * sum(self._own_size(part, depth - 1) for part in plain)
-
     def written(self) -> set[int]:
         """The nodes that go to disk: the large ones, and copyable small ones if those add up to much."""
         heap, small = self._heap, self.dying - self.large
-        if sum(self._own_size(heap.objects[node]) for node in small) < _LARGE:
+        if not self._has_python_data:
             return self.large
         # What a staying object refers to must stay as well, or undo would make two of it.
         irreplaceable = (node for node in small if not _can_be_copied(heap.objects[node]))
         return (self.dying - heap.below(irreplaceable, avoid=self.large)) | self.large
 
     def pickles_itself(self, node: int) -> bool:
-        """Whether it is a native object, or a library's wrapper of one, that holds no tensor or array."""
+        """Whether its library says so, or it is a native object or its wrapper with no tensor or array."""
         obj = self._heap.objects[node]
-        if node in self.above_buffers or node not in self.large:
+        if node in self.large and libraries.can_pickle(obj):
+            return True
+        if node in self.above_tensors or node not in self.large:
             return False
         parts = self._snapshot.nodes(instance_vars(obj).values()) if has_pickling(obj) else set()
         return node in self.natives or not self.natives.isdisjoint(parts)
@@ -104,7 +79,9 @@ class Selection:
     def take_out_large_parts(self, saved: set[int], label: str) -> tuple[list[Change], set[int]]:
         """For objects that must not die: the changes that take their large parts out, and their nodes."""
         heap, removals, staying = self._heap, list[Change](), set[int]()
-        for node in sorted(self.large & self.dying & saved):
+        whole = {node for node in self.above_natives & saved if libraries.can_pickle(heap.objects[node])}
+        # A library's own pickling knows what to do about the finalizers inside its object.
+        for node in sorted((self.large & self.dying & saved) - heap.below(whole)):
             reason = self._why_it_must_stay(node)
             if reason is None:
                 continue
@@ -149,13 +126,6 @@ def has_recipe(obj: object) -> bool:
     base = stdlib.built_in_base(type(obj))
     is_code = is_exactly(obj, (types.FunctionType, types.CellType, types.MethodType))
     return is_code or is_a(obj, BaseException) or any(base is each for each in _COPYABLE_BASES)
-
-
-def has_pickling(obj: object) -> bool:
-    """Whether a library says how to pickle it. The user's own `__getstate__` may leave things out."""
-    classes = (cls for cls in safe_access.class_mro(type(obj)) if cls is not object)
-    defining = [cls for cls in classes if not safe_access.class_vars(cls).keys().isdisjoint(_PICKLING)]
-    return bool(defining) and not frames.is_users_class(defining[0])
 
 
 def _has_del(obj: object) -> bool:
@@ -226,7 +196,7 @@ def _unrecoverable(snapshot: Snapshot, lost: set[int]) -> set[int]:
     with_graphs = (n for n in snapshot.tensors & lost if snapshot.kid_in(n, snapshot.graph_nodes) is not None)
     activations = {n for n in with_graphs if heap.size(snapshot.buffers_of([n])) >= snapshot.threshold}
     large = Selection(snapshot, lost).large - heap.readers.keys()
-    unsaveable = (node for node in large if not _can_be_saved(objects[node]))
+    unsaveable = {node for node in large if not _can_be_saved(objects[node])} | (snapshot.unsaveable & lost)
     alive = {parent for node in lost for parent in heap.parents[node]} - lost
     return activations | heap.above(unsaveable, avoid=alive)
 

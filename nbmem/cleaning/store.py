@@ -61,7 +61,7 @@ class Saved:
     has_failed: bool = False
 
     def has_lost_a_holder(self) -> bool:
-        """Since the last call. Tracking only follows buffers, so this is how other things are noticed."""
+        """Since the last call. Only a tensor's death is reported, so this is how other things are noticed."""
         before = self.references
         self.references = {key: sys.getrefcount(self.kept[key]) for key in before.keys() & self.kept.keys()}
         return any(now < before[key] for key, now in self.references.items())
@@ -177,6 +177,7 @@ class UndoStore:
         with _progress_bar("Saving for undo", expected, progress) as advance:
             saver = Saver(saved.files[0], DataFile(saved.files[1], advance), snapshot, selection)
             saver.save_all(plan.restores)
+        plan.leave(snapshot, (heap.index[key] for key in saver.unsaved))
         if saver.unsaved and not plan.buffers and saved.files[1].tell() == 0:
             raise NbmemError(f"{next(iter(saver.unsaved.values()))}, so removing it would free nothing")
         for file in saved.files:
@@ -187,7 +188,7 @@ class UndoStore:
         reached = heap.below(snapshot.nodes(saved.kept.values()))
         saved.serials = frozenset(snapshot.births[node].serial for node in reached & heap.buffers.keys())
         others = Selection(snapshot, reached)
-        large = (id(heap.objects[node]) for node in others.large - others.above_buffers)
+        large = (id(heap.objects[node]) for node in others.large - others.above_tensors)
         saved.references = dict.fromkeys((saved.kept.keys() & large) - saved.unsaved.keys(), 0)
 
     def _folder_with_room(self, nbytes: int, settings: Nbmem) -> Path:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from nbmem import records
-from nbmem.heap import Extent
+from nbmem.heap import WORKERS, Extent
 from nbmem.records import ByName, Device, Finding
 from nbmem.wording import parse_size
 
@@ -45,13 +45,14 @@ class Ledger:
 
     list_processes = "Your system's monitor"  # It completes "... lists them."
     prevent_fragmentation = ""
+    imported = 0  # what the interpreter and imports have allocated here, which only the history knows
 
     def __init__(self, name: str, buffers: Sequence[Extent]) -> None:
         self.name, self.buffers = name, buffers
-        self.live = sum(buffer.nbytes for buffer in buffers)
+        self.live = sum(buffer.nbytes for buffer in buffers if buffer.pool != WORKERS)
 
     def breakdown(self) -> Device:
-        reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the tensors on this device")
+        reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the buffers on this device")
         return Device(self.name, live=self.live, unknown=ByName(reasons))
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterable[Finding]:

@@ -5,15 +5,19 @@ object's reference count with the references that it has seen. `backward` follow
 module or a thread. `graph` turns the finished walk into answers: who reaches each buffer, and what dies if
 some references are removed. `paths` writes a route through the graph as a Python expression.
 
+Memory that has no Python object of its own is a node too, an `Allocation`. `sampling` estimates the plain
+data that the walk leaves out, and `python_data` adds that to the graph.
+
 No user code may run meanwhile, so objects are read through `safe_access`.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -71,7 +75,7 @@ class Extent(NamedTuple):
     """A range of memory. Those that readers report may overlap, and `host.resolve` makes buffers of them."""
 
     device: str
-    address: int
+    address: int  # Where it is unknown, `no_address` gives a number that only tells buffers apart.
     nbytes: int
     own: bool  # If False, the memory may be borrowed from another object.
     certain: bool = True  # If False, the memory may outlive the object.
@@ -80,10 +84,20 @@ class Extent(NamedTuple):
     watchable: bool = False
     parts: tuple[int, ...] = ()  # for a batch outside RAM, the address of each member
     mapped: int = 0  # `host.resolve` moves file-backed bytes here from `nbytes`.
+    about: bool = False  # The size is an estimate or a measurement, and can change while the buffer lives.
+    pool: str = ""  # who allocated it, if the device's own figures leave it out: `WORKERS`, or a library
 
     @property
     def addresses(self) -> tuple[int, ...]:
         return self.parts or (self.address,)
+
+
+WORKERS = "workers"  # the `Extent.pool` of a child process's memory
+
+
+def no_address(owner: object) -> int:
+    """It is negative, so that no real range lies inside it."""
+    return -id(owner)
 
 
 @dataclass(frozen=True)
@@ -119,23 +133,35 @@ class Unwalked:
 
 
 @dataclass(eq=False)
-class BufferBatch:
-    """One node that replaces many buffers which can only be freed together."""
+class Allocation:
+    """A node for memory that is not one Python object: an Arrow buffer, a list's text, a batch of tensors."""
 
-    title: str
+    noun: str  # what the table of holders calls it
     extent: Extent
-    count: int
-    members: list[Any]
-    first: tuple[Any, Extent]  # The whole batch is taken to come from the same cell as this member.
+    count: int = 1  # how many buffers or items it stands for
+    members: list[Any] = field(default_factory=list)  # those of a batch, until the walk has noted them
+    dated_by: tuple[Any, Extent] | None = None  # It is taken to come from the same cell as this buffer.
+
+    @staticmethod
+    def at(noun: str, extent: Extent) -> Allocation:
+        """The same object for the same memory, for as long as a walk or the history has it."""
+        key = extent._replace(nbytes=0) if extent.about else extent
+        found = _allocations.setdefault(key, Allocation(noun, extent))
+        found.extent = extent
+        return found
+
+
+_allocations: weakref.WeakValueDictionary[Extent, Allocation] = weakref.WeakValueDictionary()
 
 
 class Reader:
     """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
 
-    noun = "tensors"  # what the table of holders calls its buffers
+    noun = "tensors"  # what the table of holders calls the buffers that `extent` gives
     effort = 1  # how long reading an object takes, compared with a tensor
     overhead = 0  # bytes that the library allocates for an object, apart from its data
     can_batch = False
+    has_allocations = False
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         """(step in a path, child) for each reference that is held in C or C++."""
@@ -149,12 +175,24 @@ class Reader:
         """The memory that `obj` has. None if it has none, or if a child has it, as a view's base does."""
         return None
 
+    def allocations(self, obj: Any) -> Iterable[Allocation]:
+        """If `has_allocations`, the buffers that have no object of their own. See `Allocation.at`."""
+        return ()
+
+    def is_opaque(self, obj: Any) -> bool:
+        """Whether it may have memory that this reader cannot see."""
+        return False
+
+    def items(self, obj: Any) -> Sequence[Any] | None:
+        """The Python objects in it, if the collector is not shown them, as with an object array."""
+        return None
+
     def shown_bytes(self, obj: Any) -> int:
         """The size that a copy would have, which for a slice is less than what it keeps alive."""
         extent = self.extent(obj)
         return extent.nbytes if extent else 0
 
-    def batch(self, objects: list[Any]) -> BufferBatch | None:
+    def batch(self, objects: list[Any]) -> Allocation | None:
         """If `can_batch`, all of `objects` as one buffer. None if any is shared, or holds another object."""
         return None
 

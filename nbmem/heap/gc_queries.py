@@ -82,6 +82,10 @@ def instances(classes: Mapping[int, Any]) -> list[Any]:
     return list(_of_type(found, found, classes))
 
 
+def with_ids(ids: Collection[int]) -> list[Any]:
+    return _select(lambda objects, again: compress(objects, map(ids.__contains__, map(id, again))))
+
+
 def young_instances(classes: Mapping[int, Any]) -> list[Any]:
     """Like `instances`, but only among the few thousand objects in the collector's young generations."""
     return _select(lambda objects, again: _of_type(objects, again, classes), generations=(0, 1))

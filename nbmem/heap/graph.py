@@ -6,7 +6,7 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from nbmem.heap import BufferBatch, Cut, Extent, Kind, Owner, Root, checkpoint, safe_access
+from nbmem.heap import Allocation, Cut, Extent, Kind, Owner, Root, checkpoint, safe_access
 from nbmem.heap.walk import Walk, invert, reach
 
 
@@ -76,8 +76,8 @@ class Heap:
         obj = self.objects[node]
         if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
             return f"method {obj.__func__.__qualname__}"
-        if type(obj) is BufferBatch:
-            return obj.title
+        if type(obj) is Allocation:
+            return obj.noun
         if type(obj) is types.FunctionType:
             return f"function {obj.__name__}"
         if safe_access.is_a(obj, type):
@@ -171,8 +171,12 @@ class Heap:
                 total[buffer.device] += buffer.nbytes
         return total
 
+    def is_about(self, nodes: Iterable[int]) -> bool:
+        """Whether some of the size of these buffers is estimated or measured."""
+        return any(node in self.buffers and self.buffers[node].about for node in nodes)
+
     def count(self, nodes: Iterable[int]) -> int:
-        return sum(obj.count if type(obj := self.objects[node]) is BufferBatch else 1 for node in nodes)
+        return sum(obj.count if type(obj := self.objects[node]) is Allocation else 1 for node in nodes)
 
     def size(self, nodes: Iterable[int]) -> int:
         return self.sizes(nodes).total()

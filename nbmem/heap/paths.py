@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from nbmem.heap import Kind, Owner, Root, safe_access, slots
+from nbmem.heap import Allocation, Kind, Owner, Root, safe_access, slots
 from nbmem.heap.graph import Heap
 from nbmem.heap.slots import Slot
 
@@ -110,6 +110,8 @@ class Paths:
 
     def steps(self, parent: int, child: int) -> list[tuple[str, Slot | None]]:
         """Each way in which `parent` holds `child`: its spelling, and its slot if that can be changed."""
+        if type(self._heap.objects[child]) is Allocation:
+            return [("", None)]
         if parent not in self._steps:
             self._steps[parent] = self._describe(parent)
         found = self._steps[parent].get(id(self._heap.objects[child]))

@@ -12,12 +12,15 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 CONTAINERS = (list, dict, set, deque, tuple)
 CODE_TYPES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 ATOMS = (int, float, str, bytes, bool, types.NoneType)  # These hold no other object.
 ATOM_IDS = frozenset(map(id, ATOMS))
+TEXT_IDS = frozenset(map(id, (str, bytes)))
+LARGE_TEXT = 2**18  # A `str` or `bytes` of this length is a buffer. A shorter one is plain data.
 HEAP_TYPE, COLLECTED_TYPE = 1 << 9, 1 << 14  # CPython's Py_TPFLAGS_HEAPTYPE and Py_TPFLAGS_HAVE_GC
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
@@ -36,6 +39,15 @@ def is_a(obj: object, classes: type | tuple[type, ...]) -> bool:
 
 def is_exactly(obj: object, classes: tuple[type, ...]) -> bool:
     return any(type(obj) is cls for cls in classes)
+
+
+def is_large_text(obj: Any) -> bool:
+    return (type(obj) is str or type(obj) is bytes) and len(obj) >= LARGE_TEXT
+
+
+def has_large_text(objects: list[Any]) -> bool:
+    text = compress(objects, map(TEXT_IDS.__contains__, map(id, map(type, objects))))
+    return max(map(len, text), default=0) >= LARGE_TEXT
 
 
 def is_instance(obj: object, module: str, name: str) -> bool:

@@ -8,20 +8,21 @@ import sys
 import time
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from gc import get_referents
 from itertools import chain, compress, repeat
 from typing import Any
 
-from nbmem.heap import BufferBatch, Extent, Owner, Reader, Root, Unwalked, checkpoint, safe_access
-from nbmem.heap.safe_access import ATOM_IDS
+from nbmem.heap import Allocation, Extent, Owner, Reader, Root, Unwalked, checkpoint, safe_access
+from nbmem.heap.safe_access import ATOM_IDS, LARGE_TEXT, TEXT_IDS, has_large_text
 from nbmem.heap.slots import Slot
 
 # These bare readers only mark a sort of class. Unlike those of libraries, they never go into `Walk.readers`.
 IGNORED = Reader()  # Instances of these classes are not worth a node.
+LEAF = Reader()  # These hold no object, but get a node unless they are in a long container.
 _PLAIN, _CONTAINER, _CLASS = Reader(), Reader(), Reader()
-_CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
+CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
 _NESTING_TYPES = frozenset(map(id, (list, tuple, dict)))  # A batch's items may be nested in these.
 
 _LONG = 128  # A longer container is checked for plain data, such as numbers and text, before it is walked.
@@ -44,14 +45,34 @@ class Policy:
     user_modules: Collection[str] = ()  # It enters their classes, but not those of libraries.
     after_walk: Sequence[Callable[[Walk, int], None]] = ()  # see `Library.after_walk`
     batches: bool = False  # whether it takes long runs of simple tensors or arrays as one buffer
+    samples_instances: bool = False  # whether a huge container of simple instances counts as plain data
+    known: Mapping[int, Sequence[Allocation]] = field(default_factory=dict)  # by the id of what holds them
     ignores_empty: bool = False  # whether it skips empty containers, of which each torch module has a dozen
     node_cost: int = 0  # what each node takes from the budget, on top of its references
     reader_cost: int = 0  # the same for a node with a reader, multiplied by `Reader.effort`
 
 
-class _BatchReader(Reader):
-    def extent(self, obj: BufferBatch) -> Extent:
+class _AllocationReader(Reader):
+    def native_holders(self, obj: Allocation, hidden_edges_in: int) -> int:
+        return -sys.maxsize  # Only nbmem refers to it.
+
+    def extent(self, obj: Allocation) -> Extent:
         return obj.extent
+
+
+class _TextReader(Reader):
+    def __init__(self, noun: str) -> None:
+        self.noun = noun
+
+    def extent(self, obj: str | bytes) -> Extent:
+        header = sys.getsizeof(obj[:0]) - 1
+        return Extent("cpu", id(obj) + header, sys.getsizeof(obj) - header - 1, own=True)
+
+    def start(self, obj: str | bytes) -> int:
+        return self.extent(obj).address
+
+
+_STR, _BYTES = _TextReader("text"), _TextReader("bytes")
 
 
 class Walk(Unwalked):
@@ -82,6 +103,8 @@ class Walk(Unwalked):
         if node is not None:
             return node
         reader = self._by_class.get(id(type(obj))) or self._classify(type(obj))
+        if reader is _STR or reader is _BYTES:
+            reader = reader if safe_access.is_large_text(obj) else IGNORED
         if not always and (reader is IGNORED or id(obj) in self.boundaries):
             return None
         if reader is _CLASS and self.is_library_class(obj) and not always:
@@ -112,6 +135,21 @@ class Walk(Unwalked):
         if hidden:
             self.hidden_edges.add((parent, child))
 
+    def add_allocation(self, parents: Iterable[int], allocation: Allocation) -> None:
+        """Call it when the walk is drained."""
+        node = self.add(allocation)
+        assert node is not None
+        if node == len(self.kids):
+            self.kids.append([])
+        self.extents[node] = allocation.extent
+        for parent in parents:
+            self.kids[parent].append(node)
+
+    def reader_of(self, cls: type) -> Reader | None:
+        """The reader that a library has for this class."""
+        reader = self._by_class.get(id(cls)) or self._classify(cls)
+        return None if type(reader) in (Reader, _TextReader) else reader
+
     def discount(self, node: int, references: int) -> None:
         """Leave out of the audit some references that nbmem itself causes."""
         self._edges_in[node] += references
@@ -127,7 +165,7 @@ class Walk(Unwalked):
         """
         objects, kids, readers, add, first = self.objects, self.kids, self.readers, self.add, len(self.kids)
         reader_of, node_of, boundaries = self._by_class.get, self.index.get, self.boundaries
-        ignores_empty = self.policy.ignores_empty
+        ignores_empty, known = self.policy.ignores_empty, self.policy.known
         try:
             while (node := len(kids)) < len(objects):
                 if not node % 64:
@@ -139,6 +177,8 @@ class Walk(Unwalked):
                     if (kid := node_of(key := id(obj))) is None:
                         if key in boundaries or (reader := reader_of(id(type(obj)))) is IGNORED:
                             continue
+                        if reader is _STR and len(obj) < LARGE_TEXT:
+                            continue
                         if (ignores_empty and reader is _CONTAINER and not obj) or (kid := add(obj)) is None:
                             continue
                     found.append(kid)
@@ -147,6 +187,8 @@ class Walk(Unwalked):
                     self.skipped.add(node)  # Skipping all of it leaves the budget for everything else.
                 elif node in readers:
                     self._read(node, readers[node], objects[node], found)
+                if known and id(objects[node]) in known:
+                    self._add_allocations(known[id(objects[node])], found)
         finally:
             for repair in self.policy.after_walk:
                 repair(self, first)
@@ -156,7 +198,7 @@ class Walk(Unwalked):
         """The objects that `obj` holds, or None if the budget does not cover them."""
         cls, budget = type(obj), self.budget
         referents: list[Any] | None
-        if id(obj) in self.boundaries:
+        if id(obj) in self.boundaries or cls is Allocation:
             return []
         if budget <= 0:
             return None
@@ -164,9 +206,7 @@ class Walk(Unwalked):
             referents = follow(obj)
         elif cls is list or cls is tuple:
             referents = list(obj) if len(obj) <= _LONG else self._condense(obj)
-        elif cls is BufferBatch:
-            return []
-        elif id(cls) in _CONTAINER_TYPES and len(obj) > _C_SPEEDUP * budget:
+        elif id(cls) in CONTAINER_TYPES and len(obj) > _C_SPEEDUP * budget:
             return None
         elif len(referents := get_referents(obj)) > _LONG:
             referents = self._condense(referents, is_copy=True)
@@ -192,14 +232,30 @@ class Walk(Unwalked):
                 else:
                     kids.append(kid)
                     self.hidden_edges.add((node, kid))
+        if reader.has_allocations:
+            self._add_allocations(self._within_budget(node, reader.allocations(obj)), kids)
+
+    def _within_budget(self, node: int, allocations: Iterable[Allocation]) -> Iterable[Allocation]:
+        """A table can have a great many chunks."""
+        for allocation in allocations:
+            self.budget -= 1 + self.policy.reader_cost
+            if self.budget < 0:
+                self.skipped.add(node)
+                return
+            yield allocation
+
+    def _add_allocations(self, allocations: Iterable[Allocation], kids: list[int]) -> None:
+        kids += (kid for kid in dict.fromkeys(map(self.add, allocations)) if kid is not None)
 
     def _classify(self, cls: type) -> Reader:
         if issubclass(cls, type):
             reader = _CLASS
-        elif id(cls) in _CONTAINER_TYPES:
+        elif id(cls) in CONTAINER_TYPES:
             reader = _CONTAINER
-        elif cls is BufferBatch:
-            reader = _BatchReader()
+        elif cls is Allocation:
+            reader = _AllocationReader()
+        elif cls is str or cls is bytes:
+            reader = _STR if cls is str else _BYTES
         elif issubclass(cls, (types.ModuleType, Unwalked)):
             reader = IGNORED
         else:
@@ -240,7 +296,7 @@ class Walk(Unwalked):
         self.budget -= len(chunk)
         return [first, *batches]
 
-    def _gather(self, level: list[Any]) -> list[BufferBatch] | None:
+    def _gather(self, level: list[Any]) -> list[Allocation] | None:
         """Batches, if the items are simple buffers, or small containers of them, that nothing else holds.
 
         Checking that with built-in iterators is twenty times quicker than walking them.
@@ -253,6 +309,8 @@ class Walk(Unwalked):
                 reader = self._by_class.get(key) or self._classify(type(level[class_ids.index(key)]))
                 if not reader.can_batch:
                     return None
+            if not TEXT_IDS.isdisjoint(class_ids) and has_large_text(level):
+                return None
             is_not_atom = map(operator.not_, map(ATOM_IDS.__contains__, class_ids))
             if _most_holders(compress(level, is_not_atom)) > _UNSHARED:
                 return None
@@ -265,20 +323,23 @@ class Walk(Unwalked):
         return None
 
     def _is_plain_data(self, level: Any, sampled: bool) -> bool:
+        leaves, branches = [IGNORED, LEAF, _STR, _BYTES], [_CONTAINER]
+        if sampled and self.policy.samples_instances:
+            leaves, branches = [*leaves, _CLASS], [*branches, _PLAIN]
         for _ in range(_DEEPEST_PLAIN_DATA):
             self.budget -= len(level) / _C_SPEEDUP
-            holding = {
-                key
-                for key, cls in _classes_of(level).items()
-                if (self._by_class.get(key) or self._classify(cls)) is not IGNORED
-            }
+            kinds = {k: self._by_class.get(k) or self._classify(cls) for k, cls in _classes_of(level).items()}
+            if not TEXT_IDS.isdisjoint(kinds) and has_large_text(level):
+                return False
+            holding = {key for key, kind in kinds.items() if kind not in leaves}
             if not holding:
                 return True
-            if not holding <= _CONTAINER_TYPES or self.budget <= 0:
+            if any(kinds[key] not in branches for key in holding) or self.budget <= 0:
                 return False
             # Without this, containers that share their children would multiply at each level.
             level = list(dict(zip(map(id, level), level, strict=True)).values())
-            containers = compress(level, map(holding.__contains__, map(id, map(type, level))))
+            level = list(compress(level, map(holding.__contains__, map(id, map(type, level)))))
+            containers = compress(level, map(CONTAINER_TYPES.__contains__, map(id, map(type, level))))
             if sum(map(len, containers)) > _MOST_ITEMS:
                 return False  # These containers are long enough to be checked one by one.
             level = get_referents(*level)

@@ -16,6 +16,7 @@ from nbmem.devices.host.limits import nearest_that_kills
 from nbmem.ipython.user_code import Refused, TrackedCode, comment_out_memtrack, first_line
 from nbmem.oom.failure import EarlierError
 from nbmem.records import Cell, Holder, Tracked
+from nbmem.rules.growing import planned_too_large
 from nbmem.session import Session
 from nbmem.tracking.sampler import CellSampler, Watcher
 
@@ -104,7 +105,12 @@ class CellHooks:
         self._is_rewritten, self._snapshots_before = False, session.snapshots_taken
         self._sampler = running = sampler or CellSampler()
         self._notify(lambda watcher: watcher.cell_started(session.history.cell, first_line(info.raw_cell)))
-        running.start(session.faults, lambda: self._notify(lambda watcher: watcher.sampled(running)))
+        running.start(session.faults, lambda: self._sampled(running))
+
+    def _sampled(self, sampler: CellSampler) -> None:
+        self._notify(lambda watcher: watcher.sampled(sampler))
+        with self._contained("sample memory"):
+            self._session.tracker.sample()
 
     def _abandon(self) -> None:
         sampler, tracked, self._sampler, self._tracked = self._sampler, self._tracked, None, None
@@ -146,6 +152,7 @@ class CellHooks:
             tracker.end_cell(session.scope(), record.seconds)
             history.cells[-1] = replace(record, _held=tracker.bytes_by_name.sizes)
             session.release_undo_leftovers()
+            self._warn_of_planned_buffers()
             if isinstance(tracked, TrackedCode):
                 tracked.run.finish(measured=record)
             elif self.summarise_every_cell and is_work:
@@ -164,10 +171,26 @@ class CellHooks:
         )
         if max(*moved, tracker.gains.total()) >= max(1, self._session.settings.threshold):
             survivors = (
-                Holder(name, device, 0, nbytes, record.cell, _is_weighed=name not in tracker.unmeasured)
+                Holder(
+                    name,
+                    device,
+                    0,
+                    nbytes,
+                    record.cell,
+                    about=name in tracker.estimated,
+                    _is_weighed=name not in tracker.unmeasured,
+                )
                 for (name, device), nbytes in tracker.gains.most_common()
             )
             render.show(Tracked(record, tuple(survivors), ()))
+
+    def _warn_of_planned_buffers(self) -> None:
+        """The guard cannot stop what fills inside one native call, so it warns when that gets a name."""
+        session = self._session
+        bound = sorted(session.tracker.bound)
+        for name in bound if session.settings.guard != "off" else ():
+            for _, summary, advice in planned_too_large(name, self._shell.user_ns.get(name), session.ram):
+                print(f"nbmem: {summary} {advice}", file=sys.stderr)
 
     def _say_what_was_not_freed(self) -> None:
         session = self._session

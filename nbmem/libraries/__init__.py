@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from nbmem.heap import Entry, Reader, safe_access
+from nbmem.heap import Entry, Reader, frames, safe_access
 from nbmem.heap.walk import Walk
 from nbmem.wording import MIB
 
@@ -46,6 +47,22 @@ class Library:
     def emptying_method(self, obj: Any) -> str | None:
         """The name of the method that drops what `obj` has collected. nbmem does not edit its insides."""
         return None
+
+    def is_opaque(self, cls: type) -> bool | None:
+        """Whether growth that nothing explains may be in its instances. With None, any native class's may."""
+        return None
+
+    def can_pickle(self, obj: Any) -> bool | None:
+        """True if undo is to save all of it by its own pickling, and False if it cannot be saved."""
+        return None
+
+    def copier(self, obj: Any) -> Copier | None:
+        """How to copy a table or the like, so that the copy shares no memory with what it was cut from."""
+        return None
+
+    def planned_buffers(self, obj: Any) -> Iterable[PlannedBuffer]:
+        """What using `obj` will fill in native code, where the guard cannot stop it."""
+        return ()
 
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
         """How to save an object for undo. Write large data to `file`, which may go into the recipe.
@@ -83,6 +100,26 @@ class Library:
 
     def after_walk(self, walk: Walk, first: int) -> None:
         """Repairs any harm done by reading the nodes from `first` on. It runs even after an interrupt."""
+
+
+class Copier(NamedTuple):
+    make: Callable[[Any], Any]
+    code: str  # the same as Python, with the object in place of each `{0}`
+
+
+BY_PICKLING = Copier(
+    lambda obj: pickle.loads(pickle.dumps(obj)), "__import__('pickle').loads(__import__('pickle').dumps({0}))"
+)
+
+
+class PlannedBuffer(NamedTuple):
+    """A buffer in RAM that will be filled before anything comes out of it."""
+
+    what: str  # such as "shuffle buffer"
+    items: int
+    item_bytes: int
+    item: str  # such as "batches of 32"
+    advice: str  # It is followed by "or use a buffer of ...".
 
 
 class RegistryAdvice(NamedTuple):
@@ -126,6 +163,16 @@ def _memory(address: int, nbytes: int) -> memoryview:
 def recipe(make: Any, arguments: tuple[Any, ...], fill: Any, state: Any) -> Recipe:
     """Rebuild an object with `obj = make(*arguments)`, and then `fill(obj, state)`."""
     return make, arguments, state, None, None, fill
+
+
+def is_from(cls: type, package: str) -> bool:
+    return frames.module_of(cls).partition(".")[0] == package
+
+
+def derives_from(cls: type, module: str, *names: str) -> bool:
+    """`issubclass` for any of the module's classes with these names, if they have been imported."""
+    bases = (safe_access.loaded(module, name) for name in names)
+    return any(base is not None and type.__subclasscheck__(base, cls) for base in bases)
 
 
 def add_missing(obj: Any, variables: dict[str, Any]) -> None:

@@ -6,13 +6,16 @@ from typing import Any
 
 from nbmem import wording
 from nbmem.heap.safe_access import attribute, is_instance, loaded
-from nbmem.libraries import Library, RegistryAdvice
+from nbmem.libraries import Library, RegistryAdvice, is_from
 
 _FIGURE_MANAGER = ("matplotlib.backend_bases", "FigureManagerBase")
 
 
 class Matplotlib(Library):
     module = "matplotlib._pylab_helpers"
+
+    def is_opaque(self, cls: type) -> bool | None:
+        return False if is_from(cls, "matplotlib") else None  # Its caches of fonts belong to no figure.
 
     def registry_advice(self, objects: list[Any], dropped_note: str) -> RegistryAdvice | None:
         managers = [obj for obj in objects if is_instance(obj, *_FIGURE_MANAGER)]

@@ -11,8 +11,8 @@ from typing import Any
 
 from nbmem import thresholds
 from nbmem.devices.host import malloc, process
-from nbmem.heap import BufferBatch, Extent, Reader, gc_queries, safe_access
-from nbmem.heap.safe_access import ATOM_IDS, is_instance
+from nbmem.heap import Allocation, Extent, Reader, frames, gc_queries, safe_access
+from nbmem.heap.safe_access import ATOM_IDS, has_large_text, is_instance, is_large_text
 from nbmem.heap.walk import Walk
 from nbmem.libraries import OWN_PICKLING, DataFile, Library, Recipe, recipe, stdlib
 from nbmem.wording import MIB
@@ -46,7 +46,9 @@ class NumPy(Library):
         """The search is slow, so it is repeated only when the RAM that nothing explains has grown."""
         if walk.skipped:
             return
-        found_bytes = sum(e.nbytes for e in walk.extents.values() if e.device == "cpu" and e.own)
+        found_bytes = sum(
+            e.nbytes for e in walk.extents.values() if e.device == "cpu" and e.own and not e.about
+        )
         unexplained = (malloc.in_use() or process.resident()) - found_bytes
         searched_at = notes.get(_NO_ARRAYS_AT)
         if searched_at is not None and unexplained < searched_at + thresholds.WORTH_A_HEAP_SEARCH:
@@ -83,6 +85,15 @@ def _is_tensor(obj: object) -> bool:
     return is_instance(obj, "torch", "Tensor")
 
 
+def _is_from_arrow(base: object) -> bool:
+    """pandas' columns from a Parquet file are like this. If a table shares one, the address shows that."""
+    return (
+        frames.module_of(type(base)) == "builtins"
+        and safe_access.type_name(base) == "PyCapsule"
+        and "arrow::" in repr(base)
+    )
+
+
 def field(array: Any, name: str) -> Any:
     """An array's attribute, bypassing whatever its subclass defines."""
     return _getter(name)(array)
@@ -109,11 +120,15 @@ def elements(array: Any) -> list[tuple[str, Any]]:
         return []
     # A column of text is judged by a sample. The search of the heap finds whatever that misses.
     sample = plain(array).flat[:: 1 + field(array, "size") // _SAMPLE].tolist()
-    if ATOM_IDS.issuperset(map(id, map(type, sample))):
+    if ATOM_IDS.issuperset(map(id, map(type, sample))) and not has_large_text(sample):
         return []
     items = plain(array).ravel().tolist()
     step = "[{}]" if field(array, "ndim") == 1 else ".flat[{}]"
-    return [(step.format(at), item) for at, item in enumerate(items) if id(type(item)) not in ATOM_IDS]
+    return [
+        (step.format(at), item)
+        for at, item in enumerate(items)
+        if id(type(item)) not in ATOM_IDS or is_large_text(item)
+    ]
 
 
 class ArrayReader(Reader):
@@ -137,7 +152,9 @@ class ArrayReader(Reader):
         control = object()
         own_references = 2 if safe_access.attribute(obj, "_mmap") is base else 1
         alone = sys.getrefcount(base) - sys.getrefcount(control) <= own_references
-        certain = alone and safe_access.is_exactly(base, (bytes, bytearray, mmap.mmap))
+        certain = alone and (
+            safe_access.is_exactly(base, (bytes, bytearray, mmap.mmap)) or _is_from_arrow(base)
+        )
         # A broadcast or strided array spans other bytes than its `nbytes` says.
         shape, strides = field(obj, "shape"), field(obj, "strides")
         offsets = [stride * (n - 1) for n, stride in zip(shape, strides, strict=True)]
@@ -145,17 +162,21 @@ class ArrayReader(Reader):
         span = sum(map(abs, offsets)) + field(obj, "itemsize")
         return Extent("cpu", first, span, own=False, certain=certain)
 
+    def items(self, obj: Any) -> Any:
+        has_objects = field(obj, "dtype").kind == "O" and field(obj, "flags").owndata
+        return plain(obj).ravel("K") if has_objects else None
+
     def shown_bytes(self, obj: Any) -> int:
         return int(field(obj, "nbytes"))
 
-    def batch(self, objects: list[Any]) -> BufferBatch | None:
+    def batch(self, objects: list[Any]) -> Allocation | None:
         first = self.extent(objects[0])
         if first is None or not all(map(operator.attrgetter("flags.owndata"), objects)):
             return None
         if any(map(operator.attrgetter("dtype.hasobject"), objects)):
             return None
         extent = first._replace(nbytes=sum(map(operator.attrgetter("nbytes"), objects)))
-        return BufferBatch(f"{len(objects):,} arrays", extent, len(objects), objects, (objects[0], first))
+        return Allocation(self.noun, extent, len(objects), objects, (objects[0], first))
 
     def start(self, obj: Any) -> int:
         return int(field(obj, "__array_interface__")["data"][0])

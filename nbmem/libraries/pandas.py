@@ -1,4 +1,4 @@
-"""pandas' DataFrames and Series. Their values are NumPy arrays, which the walk finds by itself."""
+"""pandas' DataFrames and Series. Their values are NumPy or Arrow arrays, which the walk finds by itself."""
 
 from __future__ import annotations
 
@@ -6,7 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from nbmem.heap import safe_access
-from nbmem.libraries import OWN_PICKLING, DataFile, Library, Recipe, add_missing, recipe
+from nbmem.libraries import (
+    BY_PICKLING,
+    OWN_PICKLING,
+    Copier,
+    DataFile,
+    Library,
+    Recipe,
+    add_missing,
+    is_from,
+    recipe,
+)
 from nbmem.libraries import numpy as arrays
 
 
@@ -15,6 +25,12 @@ class Pandas(Library):
 
     def length(self, obj: Any) -> int | None:
         return len(safe_access.attribute(obj, "_mgr").axes[-1]) if is_table(obj) else None
+
+    def can_pickle(self, obj: Any) -> bool | None:
+        return True if is_pandas(obj) and safe_access.attribute(obj, "_pa_array") is not None else None
+
+    def copier(self, obj: Any) -> Copier | None:
+        return BY_PICKLING if is_table(obj) else None  # `copy` shares the columns that Arrow has.
 
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
         if not is_table(obj):
@@ -29,8 +45,12 @@ class Pandas(Library):
 
     def shorten_path(self, root: str, objects: list[Any], steps: list[str], at: int, holder: Any) -> None:
         if steps[at] == "._mgr" and is_pandas(holder):
-            end = next((n for n in range(at + 1, len(objects)) if arrays.is_array(objects[n])), at + 1)
+            end = next((n for n in range(at + 1, len(objects)) if _is_values(objects[n])), at + 1)
             steps[at:end] = [" -> values", *[""] * (end - at - 1)]
+
+
+def _is_values(obj: object) -> bool:
+    return arrays.is_array(obj) or is_from(type(obj), "pyarrow")
 
 
 def is_pandas(obj: object) -> bool:

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from itertools import compress, count
 from typing import TypeVar
 
 from nbmem.heap import gc_queries
-from nbmem.libraries import Library
+from nbmem.heap.walk import Walk
+from nbmem.libraries import Library, stdlib
+from nbmem.libraries.arrow import Arrow
 from nbmem.libraries.ipython import IPython
+from nbmem.libraries.jax import Jax
 from nbmem.libraries.matplotlib import Matplotlib
 from nbmem.libraries.numpy import NumPy
 from nbmem.libraries.pandas import Pandas
+from nbmem.libraries.pillow import Pillow
+from nbmem.libraries.polars import Polars
+from nbmem.libraries.sklearn import ScikitLearn
 from nbmem.libraries.stdlib import StandardLibrary
+from nbmem.libraries.tensorflow import TensorFlow
 from nbmem.libraries.torch import Torch
 from nbmem.libraries.torchmetrics import TorchMetrics
 
@@ -21,6 +29,12 @@ LIBRARIES: list[Library] = [
     TorchMetrics(),
     NumPy(),
     Pandas(),
+    Arrow(),
+    Polars(),
+    Pillow(),
+    ScikitLearn(),
+    Jax(),
+    TensorFlow(),
     Matplotlib(),
     IPython(),
     StandardLibrary(),
@@ -35,6 +49,25 @@ def imported() -> list[Library]:
 def first(answers: Iterable[Answer | None]) -> Answer | None:
     """The answer of the first library that has one."""
     return next((answer for answer in answers if answer is not None), None)
+
+
+def is_opaque(cls: type) -> bool:
+    """Whether its instances may keep memory that nothing can look into, as a FAISS index does."""
+    answer = first(each.is_opaque(cls) for each in imported())
+    return stdlib.is_native(cls) if answer is None else answer
+
+
+def opaque_nodes(walk: Walk) -> set[int]:
+    objects, readers = walk.objects, walk.readers
+    keys = list(map(id, map(type, objects)))
+    classes = dict(zip(keys, map(type, objects), strict=True))
+    opaque = {key for key, cls in classes.items() if is_opaque(cls)}
+    found = set(compress(count(), map(opaque.__contains__, keys))) - readers.keys()
+    return found | {node for node, reader in readers.items() if reader.is_opaque(objects[node])}
+
+
+def can_pickle(obj: object) -> bool | None:
+    return first(each.can_pickle(obj) for each in imported())
 
 
 @contextlib.contextmanager

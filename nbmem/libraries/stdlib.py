@@ -6,6 +6,7 @@ import array
 import ast
 import builtins
 import ctypes
+import functools
 import io
 import mmap
 import re
@@ -14,7 +15,7 @@ from collections import deque
 from typing import Any
 
 from nbmem import wording
-from nbmem.heap import Reader, frames, safe_access
+from nbmem.heap import Extent, Reader, frames, safe_access
 from nbmem.heap.safe_access import CONTAINERS
 from nbmem.heap.walk import IGNORED
 from nbmem.libraries import Library
@@ -22,17 +23,21 @@ from nbmem.libraries import Library
 _CAPACITY = re.compile(r"(\w*_)?(capacity|buffer_size)")
 # These names just as often count tokens or pixels. They can rule out a finding, but cannot predict a size.
 _PERHAPS_CAPACITY = re.compile(rf"{_CAPACITY.pattern}|_*(max_?(len|length|size|items)|memory_size)")
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 _WRITTEN_IN_C = 1 << 7 | 1 << 8  # the flags "cannot be instantiated" and "immutable"
 _basic_size = vars(type)["__basicsize__"].__get__
 _maxlen = vars(deque)["maxlen"].__get__
 _RAW_BUFFERS = (bytearray, array.array, mmap.mmap, memoryview, ctypes.Array)  # Arrays can be views of these.
-_SIZED = (str, bytes, bytearray, array.array, io.BytesIO, io.StringIO, list, tuple, dict, set)
 
 
 class StandardLibrary(Library):
     module = "builtins"
 
     def reader_for(self, cls: type) -> Reader | None:
+        if issubclass(cls, (bytearray, array.array)):
+            return _RawBufferReader()
+        if issubclass(cls, io.BytesIO):
+            return _BytesIoReader()
         # Each traceback that IPython prints leads to the parse trees of whole files, often 40,000 objects.
         return IGNORED if issubclass(cls, ast.AST) else None
 
@@ -41,9 +46,41 @@ class StandardLibrary(Library):
             return None
         return f"{safe_access.type_name(obj)} of {wording.count(len(obj), 'item')}"
 
+    def length(self, obj: Any) -> int | None:
+        return len(obj) if safe_access.is_large_text(obj) or type(obj) is bytearray else None
+
+    def is_opaque(self, cls: type) -> bool | None:
+        return True if issubclass(cls, io.StringIO) else None
+
     def namespaces(self, shell: Any) -> dict[str, object]:
         found = {f"sys.{name}": getattr(sys, name) for name in ("stdin", "stdout", "stderr")}
         return found | {"logging.Logger.manager": safe_access.loaded("logging", "Logger", "manager")}
+
+
+class _RawBufferReader(Reader):
+    noun = "bytes"
+
+    def extent(self, obj: Any) -> Extent | None:
+        span = writable_range(obj)
+        return Extent("cpu", span.start, len(span), own=True) if span else None
+
+    def start(self, obj: Any) -> int | None:
+        return span.start if (span := writable_range(obj)) else None
+
+
+class _BytesIoReader(Reader):
+    """A `BytesIO` keeps a `bytes` object in its first field. `getvalue` would resize or copy that."""
+
+    def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
+        field = id(obj) + _basic_size(object)
+        is_open = _has_bytes_in_first_field() and ctypes.c_void_p.from_address(field).value
+        return [(".getvalue()", ctypes.py_object.from_address(field).value)] if is_open else []
+
+
+@functools.cache
+def _has_bytes_in_first_field() -> bool:
+    probe = io.BytesIO(data := b"probe")
+    return ctypes.c_void_p.from_address(id(probe) + _basic_size(object)).value == id(data)
 
 
 def _attributes_like(owner: object, pattern: re.Pattern[str]) -> list[object]:
@@ -102,11 +139,11 @@ def matters_to_cleanup(cls: type) -> bool:
     return issubclass(cls, _RAW_BUFFERS) or is_native(cls)
 
 
-def own_size(obj: object) -> int:
-    """What Python knows of an object's own size, without running its code."""
-    if safe_access.is_exactly(obj, _SIZED):
-        return sys.getsizeof(obj)
-    return object.__sizeof__(obj)
+def has_pickling(obj: object) -> bool:
+    """Whether a library says how to pickle it. The user's own `__getstate__` may leave things out."""
+    classes = (cls for cls in safe_access.class_mro(type(obj)) if cls is not object)
+    defining = [cls for cls in classes if not safe_access.class_vars(cls).keys().isdisjoint(_PICKLING)]
+    return bool(defining) and not frames.is_users_class(defining[0])
 
 
 def writable_range(obj: Any) -> range | None:

@@ -21,6 +21,7 @@ from nbmem.rules.superseded import models_by_variable
 from nbmem.wording import holding, size
 
 _MOST_NAMES = 6  # A command with more is hard to read.
+_OF_MODELS = ("weights", "gradients", "optimizer state")
 _SAMPLE = 9  # The paths of this many buffers are enough to tell which variable has most of them.
 
 
@@ -124,7 +125,7 @@ def other_process(failure: Failure) -> Cause | None:
 
 
 def other_library(failure: Failure) -> Cause | None:
-    context = failure.device.context or 0
+    context = failure.device.context or (0 if failure.is_ram else failure.device.libraries or 0)
     if context <= _largest_context(failure):
         return None
     summary = (
@@ -267,7 +268,7 @@ def own_leak(failure: Failure) -> Cause | None:
 
 
 def collection(failure: Failure) -> Cause | None:
-    data = _with_role(failure, failure.own, "tensors", "arrays")
+    data = failure.own - _with_role(failure, failure.own, SAVED_FOR_BACKWARD, *_OF_MODELS)
     if failure.snapshot.heap.count(data) < thresholds.MANY_RESULTS:
         return None
     variable, share = _main_variable(failure, data)
@@ -283,7 +284,7 @@ def collection(failure: Failure) -> Cause | None:
 def too_large(failure: Failure, spare: Cause | None) -> Cause:
     """`spare` is the largest thing that could go, though it is not the main cause."""
     snapshot, own = failure.snapshot, failure.taken
-    in_weights = failure.size(_with_role(failure, failure.own, "weights", "gradients", "optimizer state"))
+    in_weights = failure.size(_with_role(failure, failure.own, *_OF_MODELS))
     frames = map(snapshot.objects.__getitem__, snapshot.where(lambda obj: type(obj) is types.FrameType))
     what = f": it had taken {size(failure.taken)} itself" if 3 * failure.taken > failure.used else ""
     advice = "Keep less at once: use a narrower dtype, or work in smaller pieces."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from nbmem import wording
+from nbmem import thresholds, wording
 from nbmem.blocks import Block, DeviceBar, Line, Part
 from nbmem.records import Device, Finding
 from nbmem.wording import device_name, size
@@ -14,20 +14,24 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
     written = (device.live or 0) - (device.unwritten or 0)
     leaked = total(findings, "leak", device.name)
     suspect = total(findings, "suspect", device.name)
-    cached, unattributed = device.cached, device.unattributed
+    cached, fragmented = device.cached, device.fragmented
+    libraries, unattributed = device.libraries, device.unattributed
     if device.counted is not None:  # The parts must add up to it, so they leave out what it leaves out.
         leaked = min(leaked, written)
         suspect = min(suspect, written - leaked)
         rest = device.counted - (device.workers or 0) - written
         cached = min(cached or 0, rest)
-        unattributed = rest - cached
+        fragmented = min(fragmented or 0, rest - cached)
+        libraries = max(0, min((libraries or 0) - _in_code(device), rest - cached - fragmented))
+        unattributed = rest - cached - fragmented - libraries
     amounts = {
         "in use": max(0, written - leaked - suspect),
         "leaked": leaked,
         "suspect": suspect,
         "cached": cached,
-        "fragmented": device.fragmented,
+        "fragmented": fragmented,
         "workspace": device.workspace,
+        "libraries": libraries,
         "unattributed": unattributed,
         "context": device.context,
         "workers": device.workers,
@@ -41,6 +45,21 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
     )
 
 
+def _in_code(device: Device) -> int:
+    """The pages of the libraries' own files, which limits do not count."""
+    anonymous = (device.counted or 0) - (device.workers or 0) - (device.swapped or 0)
+    return max(0, (device.used or 0) - anonymous - (device.mapped or 0))
+
+
+def unexplained(device: Device | None) -> int:
+    """The unattributed RAM, if it is too much to say that nothing leaks. Otherwise zero."""
+    if device is None or device.name != "cpu" or device.libraries is None:
+        return 0
+    nbytes = sum(part.nbytes for part in device_bar(device, ()).parts if part.kind == "unattributed")
+    least = max(thresholds.NOTICEABLE_UNTRACKED_RAM, thresholds.UNEXPLAINED_SHARE * (device.live or 0))
+    return nbytes if nbytes >= least else 0
+
+
 def _level(device: Device, in_parts: int) -> str:
     of_limit = f" of {size(device.limit)}" if device.limit else ""
     if device.counted is not None:
@@ -52,16 +71,13 @@ def _level(device: Device, in_parts: int) -> str:
         # A result that an earlier version saved has only the resident size of RAM.
         return f"{size(device.used)} {'resident' if device.name == 'cpu' else 'used'}{of_limit}"
     return (
-        f"{size(in_parts)} {'reserved by PyTorch' if device.cached is not None else 'in tensors'}{of_limit}"
+        f"{size(in_parts)} {'reserved by PyTorch' if device.cached is not None else 'in buffers'}{of_limit}"
     )
 
 
 def device_blocks(device: Device, findings: Sequence[Finding]) -> list[Block]:
-    bar = device_bar(device, findings)
-    sizes, notes = {part.kind: part.nbytes for part in bar.parts}, []
-    if device.name == "cpu" and 2 * sizes.get("unattributed", 0) > sum(sizes.values()):
-        notes.append("Unattributed is Python itself, libraries, and data other than tensors and arrays.")
-    return [bar, *(Line(text, "quiet") for text in [*notes, *not_counted(device), *unknowns(device)])]
+    notes = [*not_counted(device), *unknowns(device)]
+    return [device_bar(device, findings), *(Line(text, "quiet") for text in notes)]
 
 
 def not_counted(device: Device) -> Iterator[str]:

@@ -13,7 +13,7 @@ from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
 from nbmem.render.devices import device_bar, not_counted, unknowns
 from nbmem.render.reports import by_device, gpus_first, shortened
-from nbmem.wording import device_name, size
+from nbmem.wording import about, device_name, size
 
 _MOST_PATHS = 8
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
@@ -49,14 +49,16 @@ def _device(device: Device, report: Report) -> str:
         "device",
         tag("div", "spread", f"<b>{escape(name)}</b>", tag("span", "quiet", escape(amount))),
         tag("div", "bar", *segments, role="img", aria_label=f"{name}: {amount}"),
-        line("The walk was partial." if report.partial else report_layouts.verdict_sentence(findings)),
+        line(
+            "The walk was partial." if report.partial else report_layouts.verdict_sentence(findings, device)
+        ),
         tag("div", "legend", *legend),
         *(line(text, "quiet small") for text in [*not_counted(device), *unknowns(device)]),
     )
 
 
 def finding(found: Finding) -> str:
-    amount = by_device({found.device: found.bytes}) if found.bytes else "a bug"
+    amount = about(found._about) + by_device({found.device: found.bytes}) if found.bytes else "a bug"
     amount = f"heading for {size(found.projected)}" if found.projected else amount
     badge = tag("span", f"badge badge-{found.verdict}", VERDICT_LABELS[found.verdict])
     return tag("div", "", badge, f"<b>{escape(amount)}</b>") + line(found.summary)
@@ -72,7 +74,7 @@ def finding_details(found: Finding) -> str:
 
 def holder(row: Holder) -> str:
     name = tag("code", "name", escape(row.name), title=row.name)
-    frees = tag("span", "quiet small", "frees at least " if row.at_least else "frees ")
+    frees = tag("span", "quiet small", "frees at least " if row.at_least else f"frees {about(row.about)}")
     amount = tag("span", "", frees, f"<b>{size(row.retained)}</b>", title="What dropping it alone would free")
     notes = [f"{row._type} · {device_name(row.device)}"]
     if row._shared_with:
@@ -91,7 +93,7 @@ def explanation(why: Explanation) -> str:
     answer, *rest = report_layouts.explanation_blocks(why)
     paths = (
         tag("code", "path", escape(shortened(path.path)))
-        + line(f"alone frees {by_device(path.frees)}", "quiet")
+        + line(f"alone frees {report_layouts.amount_in(why, path.frees)}", "quiet")
         for path in why.paths[:_MOST_PATHS]
     )
     more = len(why.paths) - _MOST_PATHS
@@ -120,7 +122,7 @@ def cleanup(label: str, result: Cleanup) -> str:
     freed = {name: nbytes for name, nbytes in result.freed.items() if nbytes > 0}
     predicted = {name: nbytes for name, nbytes in result.predicted.items() if nbytes > 0}
     returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
-    figures = [f"Predicted: {by_device(predicted)}."] if predicted else []
+    figures = [f"Predicted: {about(result._about)}{by_device(predicted)}."] if predicted else []
     figures += [f"Returned to the system: {by_device(returned)}."] if returned else []
     if freed or result.steps:
         answer = run_layouts.headline(result)

@@ -8,9 +8,21 @@ from dataclasses import replace
 
 from nbmem import wording
 from nbmem.blocks import Block, FindingBox, Fold, Line, MiniBar, Table, mini_bars
-from nbmem.records import Crash, Explanation, Finding, Holder, Layer, Notice, OutOfMemory, Report, Worker
-from nbmem.render.devices import device_blocks, total
-from nbmem.wording import device_name, size
+from nbmem.heap.python_data import LEAST
+from nbmem.records import (
+    Crash,
+    Device,
+    Explanation,
+    Finding,
+    Holder,
+    Layer,
+    Notice,
+    OutOfMemory,
+    Report,
+    Worker,
+)
+from nbmem.render.devices import device_blocks, total, unexplained
+from nbmem.wording import about, device_name, size
 
 _MOST_ROWS = 15
 _MOST_WORKERS = 32
@@ -37,10 +49,19 @@ def _holder_table(rows: Sequence[Holder], from_file: bool = False) -> list[Block
     columns = ("`Allocated at" if from_file else "`Holder", "Device", ">Frees", ">Reaches", ">Cell", "What")
     cells = []
     for row in rows:
-        frees = ("at least " if row.at_least else "") + size(row.retained)
+        frees = ("at least " if row.at_least else about(row.about and row.retained > 0)) + size(row.retained)
         shared = f"; shared with {wording.listing(row._shared_with, 3)}" if row._shared_with else ""
         what = row.description + shared
-        cells.append((row.name, device_name(row.device), frees, size(row.reachable), row._made_in, what))
+        cells.append(
+            (
+                row.name,
+                device_name(row.device),
+                frees,
+                about(row.about) + size(row.reachable),
+                row._made_in,
+                what,
+            )
+        )
     return [Table(columns, cells, mini_bars([(row.retained, row.reachable) for row in rows]))]
 
 
@@ -52,15 +73,19 @@ def _headline(report: Report) -> str:
         return f"`empty_cache()` would have returned {size(cached)}."
     if report.partial:
         return "This report is partial, so it cannot tell whether anything leaks."
-    text = verdict_sentence(report.findings)
+    text = verdict_sentence(report.findings, report.devices.get("cpu"))
     safe = sum(finding.bytes for finding in report.findings if finding.safe and finding.verdict != "cache")
     return f"{text} `%memclean` safely frees {size(safe)}." if safe else text
 
 
-def verdict_sentence(findings: Sequence[Finding]) -> str:
+def verdict_sentence(findings: Sequence[Finding], device: Device | None) -> str:
     leaked, suspect, cached = (total(findings, verdict) for verdict in ("leak", "suspect", "cache"))
     amounts = (leaked, "is leaked"), (suspect, "is probably unwanted")
     problems = "; ".join(f"{size(nbytes)} {text}" for nbytes, text in amounts if nbytes) or "No leaks found"
+    if nbytes := unexplained(device):
+        problems += (
+            f"{', and' if leaked or suspect else ' in what nbmem can see, but'} {size(nbytes)} is unexplained"
+        )
     return f"{problems}; {size(cached)} is only cache." if cached else f"{problems}."
 
 
@@ -72,14 +97,14 @@ def explanation_blocks(why: Explanation) -> list[Block]:
     if not holders:
         answer = "Nothing else holds" if why.size or not why.note else "Nothing is left of"
         return [Line(f"{answer} {subject}.", "heading"), *note]
-    amount = by_device(why.size) if why.size else "no tensors or arrays"
+    amount = amount_in(why, why.size)
     direct = [path.holder for path in why.paths if not path.shares_only] or holders
     answer = f"{subject[0].upper()}{subject[1:]} ({amount}) is held by {wording.code(direct)}"
     if sharing := [holder for holder in holders if holder not in direct]:
         answer += f", and shares memory with {wording.code(sharing)}"
     blocks: list[Block] = [Line(f"{answer}.", "heading"), *note]
     rows = [
-        (shortened(path.path), by_device(path.frees), "shares its memory" if path.shares_only else "")
+        (shortened(path.path), amount_in(why, path.frees), "shares its memory" if path.shares_only else "")
         for path in why.paths[: 2 * _MOST_ROWS]
     ]
     blocks.append(Table(("`Path", ">Of that, dropping its holder alone frees", ""), rows))
@@ -88,6 +113,13 @@ def explanation_blocks(why: Explanation) -> list[Block]:
         part = "all of it" if why.together == why.size else f"only {by_device(why.together)}"
         blocks.append(Line(f"Dropping {'both' if len(holders) == 2 else 'them all'} frees {part}."))
     return [*blocks, Line(why.advice)] if why.advice else blocks
+
+
+def amount_in(why: Explanation, sizes: Mapping[str, int]) -> str:
+    """Some or all of the subject's size. What cannot be seen is never called nothing."""
+    if not why.size:
+        return "size unknown" if why._is_opaque else f"under {size(LEAST)}"
+    return about(why._about and bool(sizes)) + by_device(sizes)
 
 
 def gpus_first(devices: Iterable[str]) -> list[str]:
@@ -156,7 +188,11 @@ def finding_blocks(finding: Finding) -> list[Block]:
         + ("" if action.lossless else " (cannot be undone)")
         for at, action in enumerate(finding.actions if finding.number else ())
     ]
-    title = by_device({finding.device: finding.bytes}) if finding.bytes else "a bug, whatever its size"
+    title = (
+        about(finding._about) + by_device({finding.device: finding.bytes})
+        if finding.bytes
+        else "a bug, whatever its size"
+    )
     title = f"heading for {by_device({finding.device: finding.projected})}" if finding.projected else title
     title = f"#{finding.number}  {title}" if finding.number else title
     box = FindingBox(finding.verdict, title, finding.summary, paths, finding.advice, commands)

@@ -10,7 +10,7 @@ from nbmem.blocks import Block, DeviceBar, Fold, Line, MiniBar, Part, Table, min
 from nbmem.records import Cell, Cleanup, Fit, Repeats, SourceLine, Tracked, Undo
 from nbmem.render.devices import total
 from nbmem.render.reports import and_more, by_device, caches_last, first_few, gpus_first, layer_table
-from nbmem.wording import device_name, size
+from nbmem.wording import about, device_name, size
 
 _MOST_CELLS = 40
 _NOTABLE_WORKERS = 16 * wording.MIB  # Smaller child processes are not worth a mention.
@@ -50,7 +50,10 @@ def _outcome(tracked: Tracked) -> list[Block]:
     rows = first_few(tracked.survivors)
     details: list[Block] = []
     if rows:
-        cells = [(row.name, device_name(row.device), size(row.reachable), row.description) for row in rows]
+        cells = [
+            (row.name, device_name(row.device), about(row.about) + size(row.reachable), row.description)
+            for row in rows
+        ]
         bars = mini_bars([(row.retained, row.reachable) for row in rows])
         details.append(Table(("`Survived", "Device", ">Size", "What"), cells, bars))
         details += and_more(len(tracked.survivors) - len(rows), "smaller holder")
@@ -59,7 +62,10 @@ def _outcome(tracked: Tracked) -> list[Block]:
         return [Line(_run_line(tracked.run), "heading"), *details]
     parts = [_run_line(tracked.run)]
     if large := [row for row in rows if row.reachable >= _NOISE]:
-        named = (f"`{row.name}`" + (f" {size(row.reachable)}" if row._is_weighed else "") for row in large)
+        named = (
+            f"`{row.name}`" + (f" {about(row.about)}{size(row.reachable)}" if row._is_weighed else "")
+            for row in large
+        )
         parts.append(f"new in {wording.listing(named)}")
     if mapped := sum(row._mapped for row in tracked.survivors):
         parts.append(f"{size(mapped)} mapped from files")
@@ -124,17 +130,17 @@ def _line_tables(lines: Sequence[SourceLine]) -> list[Block]:
 
 def headline(result: Cleanup) -> str:
     amounts = {name: n for name, n in (result.predicted if result.dry_run else result.freed).items() if n > 0}
-    least = "at least " if result._is_partial else ""
+    least = "at least " if result._is_partial else about(result._about)
     if result.dry_run:
         return f"This would free {least}{by_device(amounts)}. Nothing has been changed."
     returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
     if result.steps and returned and (result._is_partial or not amounts):
         return f"Gave back {by_device(returned)}."  # The system's figure includes objects of unknown size.
-    return f"Freed {least}{by_device(amounts)}." if amounts else "No tensors or arrays were freed."
+    return f"Freed {least}{by_device(amounts)}." if amounts else "Nothing that nbmem can measure was freed."
 
 
 def cleanup_blocks(result: Cleanup) -> list[Block]:
-    least = "at least " if result._is_partial else ""
+    least = "at least " if result._is_partial else about(result._about)
     blocks: list[Block] = [Line(headline(result), "heading")]
     blocks += [*(Line(f"- {step}") for step in result.steps), *map(Line, result.notes)]
     rows = []

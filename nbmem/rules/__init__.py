@@ -40,9 +40,11 @@ class Priority(IntEnum):
     OPTIMIZER_STATE = auto()  # Moving the state is only worth it if the optimizer stays.
     INDIRECT = auto()  # A closure or a hook is a more exact cause than "it is still held".
     OUTLIVED = auto()  # The user's own `del` is better evidence than idleness.
+    WORKERS = auto()  # They only go with their loader, whatever else it has.
     OLD_TRIAL = auto()  # A whole search is one finding, and not one for each model.
     SUPERSEDED = auto()  # Removing a model frees its graphs and gradients too.
     GRAPH = auto()  # Detaching also copies the small slices.
+    TABLE_SLICE = auto()  # Copying a whole table copies the slices of arrays in it too.
     DRAGGED_ALONG = auto()  # These free a part of a variable, and keep its value.
     WILL_NOT_FIT = auto()  # A container with a bound is meant to grow.
     GROWING = auto()  # This only knows that something grows, and not why.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from nbmem import thresholds, wording
 from nbmem.actions import Action, Change, changes, code, cut_of
 from nbmem.analysis import Snapshot, how_it_was_dropped
-from nbmem.heap import BufferBatch, safe_access
+from nbmem.heap import safe_access
 from nbmem.libraries import pandas as tables
+from nbmem.libraries import registry as libraries
 from nbmem.libraries.torch import models, tensors
 from nbmem.rules import Diagnosis, Priority, rule
 from nbmem.wording import holding
@@ -27,21 +28,65 @@ def find_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
     for node, buffer in heap.buffers.items():
         if node in snapshot.claimed or node not in visible or not buffer.nbytes:
             continue
-        if type(heap.objects[node]) is BufferBatch or _has_one_large_view(snapshot, node):
+        if node not in snapshot.storages and node not in snapshot.arrays and node not in snapshot.tensors:
+            continue
+        if _has_one_large_view(snapshot, node):
             continue
         views = [view for view in _views_of(snapshot, node) if snapshot.is_held_directly(view, visible)]
         if views and _shown_bytes(snapshot, views) <= thresholds.SLICE_SHARE * buffer.nbytes:
             copies = {view: change for view in views if (change := _copy(snapshot, view))}
             if len(copies) == len(views):
                 by_holders[heap.masks[node] & snapshot.user_mask].update(copies)
-    for copies in by_holders.values():
+    return _diagnose_slices(snapshot, by_holders.values())
+
+
+@rule(Priority.TABLE_SLICE, "slice", guesses_intent=True)
+def find_table_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """The same for tables whose buffers have no Python object, as in Arrow and Polars.
+
+    In [1]: import polars as pl; preview = pl.select(row=pl.int_range(2**20)).head()
+    """
+    heap, shown = snapshot.heap, dict[int, int]()
+    for node in snapshot.named(n for n, reader in heap.readers.items() if reader.has_allocations):
+        if snapshot.matters(heap.kids[node]):
+            shown[node] = heap.readers[node].shown_bytes(snapshot.objects[node])
+    slices = {n for n, nbytes in shown.items() if nbytes <= thresholds.SLICE_SHARE * heap.size(heap.kids[n])}
+
+    def is_only_in_slices(buffer: int) -> bool:
+        views = snapshot.named(heap.parents[buffer])
+        whole = max(heap.size(heap.kids[view]) for view in views)
+        return (
+            slices.issuperset(views) and sum(map(shown.__getitem__, views)) <= thresholds.SLICE_SHARE * whole
+        )
+
+    by_holders: dict[int, dict[int, Change]] = defaultdict(dict)
+    for node in sorted(slices):
+        pinning = [kid for kid in heap.kids[node] if kid in heap.buffers and is_only_in_slices(kid)]
+        if pinning and (found := _copy_of_table(snapshot, node, shown)):
+            by_holders[heap.masks[pinning[0]] & snapshot.user_mask].setdefault(*found)
+    return _diagnose_slices(snapshot, by_holders.values())
+
+
+def _copy_of_table(snapshot: Snapshot, view: int, shown: dict[int, int]) -> tuple[int, Change] | None:
+    """The outermost object around `view` that a library can copy, such as a DataFrame around a column."""
+    for node in snapshot.paths.route(view).nodes:
+        if copier := libraries.first(each.copier(snapshot.objects[node]) for each in libraries.imported()):
+            nbytes = sum(shown.get(each, 0) for each in snapshot.heap.below([node]))
+            change = changes.copy_table(snapshot, node, copier, nbytes)
+            return (node, change) if change else None
+    return None
+
+
+def _diagnose_slices(snapshot: Snapshot, groups: Iterable[dict[int, Change]]) -> Iterator[Diagnosis]:
+    for copies in groups:
         views = sorted(copies)
-        if not snapshot.matters(heap.below(views)):
+        if not snapshot.matters(snapshot.heap.below(views)):
             continue
         holders = snapshot.names_of(views)
         buffers = snapshot.would_free(cut_of(copies.values()))
+        shown = sum(sum(change.allocates.values()) for change in copies.values())
         summary = (
-            f"{holding(holders)} {wording.size(_shown_bytes(snapshot, views))} in "
+            f"{holding(holders)} {wording.size(shown)} in "
             f"{wording.count(len(views), 'slice')}, but a slice keeps all that it was cut from."
         )
         summary += snapshot.dropped_note(buffers)

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from nbmem import thresholds, wording
 from nbmem.actions import remedies
 from nbmem.analysis import Snapshot, estimate
+from nbmem.devices.host.limits import Ram
 from nbmem.heap import Cut, Kind, Owner, safe_access
 from nbmem.libraries import pandas as tables
+from nbmem.libraries import registry as libraries
 from nbmem.libraries import stdlib
 from nbmem.libraries.torch import models
 from nbmem.rules import Diagnosis, Priority, rule
@@ -78,12 +80,14 @@ def _growing_parts(snapshot: Snapshot, root: int, longer: set[int]) -> Iterator[
         items = [kid for kid in dict.fromkeys(heap.kids[node]) if kid in heap.masks]
         if _can_grow(snapshot, node) and heap.count(items) >= thresholds.GROWING_CELLS:
             contents = (heap.below([item], avoid=snapshot.graph_nodes) for item in items)
-            made = map(snapshot.cells_that_made, contents)
+            made = list(map(snapshot.cells_that_made, contents))
             cells = {max(each) for each in made if each}
             is_named_by_hand = (
                 safe_access.is_a(obj, dict)
                 and len(items) == len(cells)
                 and all(type(key) is str for key in dict.keys(obj))
+                # A dict of lists that are filled over more cells than it has keys is one collection.
+                and not (all(_can_grow(snapshot, n) for n in items) and len(set().union(*made)) > len(items))
             )
             cells |= snapshot.cells_that_added_to([node])
             if (len(cells) >= thresholds.GROWING_CELLS or node in longer) and not is_named_by_hand:
@@ -99,6 +103,20 @@ def _can_grow(snapshot: Snapshot, node: int) -> bool:
     return is_container and not holds_layers and snapshot.paths.dict_owner(node) is None
 
 
+def planned_too_large(name: str, value: object, ram: Ram) -> Iterator[tuple[int, str, str]]:
+    """(size, summary, advice) for each buffer that using a variable will fill, and that will not fit."""
+    for planned in (each for library in libraries.imported() for each in library.planned_buffers(value)):
+        nbytes, room = planned.items * planned.item_bytes, max(0, ram.limits()[0].room)
+        if nbytes > room:
+            summary = (
+                f"The {planned.what} of `{name}` will hold {planned.items:,} {planned.item}, at "
+                f"{size(planned.item_bytes)} each. That is {size(nbytes)}, and RAM has {size(room)} left. "
+                "It fills in one call, which the guard cannot stop."
+            )
+            fitting = int(thresholds.SUGGESTED_FILL * room / planned.item_bytes)
+            yield nbytes, summary, f"{planned.advice}, or use a smaller buffer of {fitting:,} or fewer."
+
+
 @rule(Priority.WILL_NOT_FIT, "will-not-fit", guesses_intent=True)
 def find_what_will_not_fit(snapshot: Snapshot) -> Iterator[Diagnosis]:
     """A container with a bound, which would need more than is left when it is full.
@@ -109,6 +127,8 @@ def find_what_will_not_fit(snapshot: Snapshot) -> Iterator[Diagnosis]:
     heap, seen = snapshot.heap, set[int]()
     for root in [root for root in heap.roots if root.owner.kind in (Kind.NAME, Kind.LOCAL)]:
         value = heap.objects[root.node]
+        for full, summary, advice in planned_too_large(root.path, value, snapshot.ram):
+            yield Diagnosis("will-not-fit", "suspect", root.path, summary, advice, when_full=("cpu", full))
         for path, container, capacity in estimate.parts(root.path, value, heap.boundaries, seen):
             count = estimate.length(container) or 0
             if capacity is None or not 2 <= count < capacity:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import types
 from collections import defaultdict
 from collections.abc import Iterator
@@ -59,11 +61,14 @@ def find_ipython_leftovers(snapshot: Snapshot) -> Iterator[Diagnosis]:
     In [2]: del weights
     """
     heap, leftovers = snapshot.heap, snapshot.heap.mask_of(*LEFTOVER)
-    held: dict[Kind, set[int]] = defaultdict(set)
+    # What has a part that cannot be saved gets a finding of its own, which is not safe.
+    unsaveable = (heap.masks[node] for node in snapshot.unsaveable - snapshot.workers)
+    irreplaceable = functools.reduce(operator.or_, (mask for mask in unsaveable if not mask & ~leftovers), 0)
+    held: dict[tuple[Kind, bool], set[int]] = defaultdict(set)
     for mask, nodes in heap.buffers_by_mask.items():
         if mask and not mask & ~leftovers:
-            held[heap.owners_of(nodes)[0].kind] |= heap.certain_buffers(nodes)
-    for kind, buffers in held.items():
+            held[heap.owners_of(nodes)[0].kind, not mask & irreplaceable] |= heap.certain_buffers(nodes)
+    for (kind, is_safe), buffers in held.items():
         buffers = _without_small_outputs(snapshot, buffers) if kind is Kind.OUTPUT else buffers
         dropped_note = snapshot.dropped_note(buffers)
         if kind is Kind.OUTPUT:
@@ -80,7 +85,9 @@ def find_ipython_leftovers(snapshot: Snapshot) -> Iterator[Diagnosis]:
             name = subject = "undo"
             summary = "Only something that `%memundo` can bring back still needs this."
             advice = "`%memclean` moves it to disk."
-        yield Diagnosis(name, "leak", subject, summary, advice, buffers=buffers, lead="", safe=True)
+        if not is_safe:
+            advice = "It cannot be saved for undo, so the safe cleanup leaves it."
+        yield Diagnosis(name, "leak", subject, summary, advice, buffers=buffers, lead="", safe=is_safe)
     snapshot.claimed.update(*held.values())
 
 

@@ -1,4 +1,4 @@
-"""Outlived: the user deleted or replaced a name, and its memory is still here."""
+"""Outlived: the user deleted or replaced a name, or a cell was stopped, and the memory is still here."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from nbmem.analysis import Snapshot, how_it_was_dropped
 from nbmem.heap import Kind, Owner, names
 from nbmem.heap.safe_access import CONTAINERS
 from nbmem.history import DroppedName
+from nbmem.libraries.torch.loaders import is_loader
 from nbmem.rules import Diagnosis, Priority, awaiting_backward, leak_if_deleted, rule
 from nbmem.wording import holding
 
@@ -35,6 +36,31 @@ def find_outlived(snapshot: Snapshot) -> Iterator[Diagnosis]:
         seen.add(node)
         if found:
             yield found
+
+
+@rule(Priority.WORKERS, "workers", guesses_intent=True)
+def find_stopped_workers(snapshot: Snapshot) -> Iterator[Diagnosis]:
+    """A loader's workers outlive a cell that was stopped or failed, and keep all that they have gathered.
+
+    In [1]: kept = []; gather = lambda batch: kept.append(b"x" * 2**25); from torch.utils import data
+    In [2]: loader = data.DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=gather)
+    In [3]: list(loader); 1 / 0
+    """
+    failed = {each.cell for each in snapshot.history.cells if each.failed} if snapshot.workers else set()
+    for node in snapshot.named(snapshot.workers):
+        last_use = max((usage.used_in or 0 for usage in snapshot.usages([node])), default=0)
+        if (
+            last_use in failed
+            and snapshot.heap.size(snapshot.heap.kids[node]) >= thresholds.NOTICEABLE_WORKERS
+        ):
+            loaders = (snapshot.heap.above([node]) & snapshot.where(is_loader)) or {node}
+            named = {node} & snapshot.user_nodes
+            remedy, path = (
+                remedies.let_go(snapshot, loaders | named, in_place=True),
+                snapshot.paths.to(min(loaders)),
+            )
+            summary = f"The workers of `{path}` still run, though cell {last_use} ended in an error."
+            yield Diagnosis.with_remedy("workers", "suspect", path, summary, remedy, "To end them, run")
 
 
 def _back_reference(snapshot: Snapshot, dropped: DroppedName, node: int) -> Diagnosis | None:

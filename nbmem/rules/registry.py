@@ -8,7 +8,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from nbmem import records, wording
-from nbmem.actions import Action, Change, IntoContainer, IntoSlot, code, code_of, cut_of, losses, places_of
+from nbmem.actions import (
+    Action,
+    Change,
+    IntoContainer,
+    IntoSlot,
+    code,
+    code_of,
+    cut_of,
+    give_up_undo_where_impossible,
+    losses,
+    places_of,
+)
 from nbmem.actions.changes import call_method
 from nbmem.actions.registry import ACTIONS, drop_leftovers
 from nbmem.analysis import Snapshot
@@ -37,6 +48,7 @@ from nbmem.wording import holding
 RULES: list[Rule] = [
     dragged_along.find_idle_gradients,
     dragged_along.find_slices,
+    dragged_along.find_table_slices,
     external_holders.find_external_holders,
     graphs.find_graphs,
     growing.find_growing,
@@ -50,6 +62,7 @@ RULES: list[Rule] = [
     optimizers.find_replaced_optimizers,
     optimizers.find_state_left_behind,
     outlived.find_outlived,
+    outlived.find_stopped_workers,
     superseded.find_idle_models,
     superseded.find_loaded_checkpoints,
     superseded.find_old_trials,
@@ -105,6 +118,7 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
             advice=advice,
             fix=fix or (_through_nbmem(diagnosis.kind, paths) if actions else None),
             _has_code_below=has_code_below,
+            _about=heap.is_about(buffers),
             _is_training_bug=diagnosis.is_training_bug,
             safe=diagnosis.safe and bool(actions),
             action=next(iter(labels), None),
@@ -183,7 +197,10 @@ def list_actions(snapshot: Snapshot, diagnosis: Diagnosis) -> None:
         diagnosis.safe = diagnosis.stale = False
     diagnosis.actions += filter(None, (cls.offer(snapshot, buffers) for cls in ACTIONS))
     for action in diagnosis.actions:
-        action.lossless = not losses(snapshot, action.changes, heap.dead_after(cut_of(action.changes)))
+        dying = heap.dead_after(cut_of(action.changes))
+        if give_up_undo_where_impossible(snapshot, action.changes, dying) and action is diagnosis.actions[0]:
+            diagnosis.safe = diagnosis.stale = False
+        action.lossless = not losses(snapshot, action.changes, dying)
 
 
 def _through_its_library(snapshot: Snapshot, diagnosis: Diagnosis, node: int, cut: Cut) -> Action:

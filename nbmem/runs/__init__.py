@@ -35,7 +35,8 @@ from nbmem.tracking.sampler import CellSampler, LineSampler, Section
 from nbmem.wording import device_name, size
 
 _Sizes = Counter[tuple[str, str]]  # bytes by (holder, device)
-_OUTSIDE_BUFFERS = "<not tensors or arrays>"
+_OUTSIDE_BUFFERS = "<unattributed>"
+_ESTIMATE_NOISE = 1 / 50
 _NOTABLE_SHARE = 1 / 10  # A holder that gained less of what the repetitions kept is not named.
 
 
@@ -249,8 +250,7 @@ class Baseline:
             self._record(snapshot)
 
     def _record(self, snapshot: Snapshot) -> None:
-        scope, births = snapshot.scope, snapshot.births
-        self._sizes = {births[node].serial: buffer.nbytes for node, buffer in snapshot.heap.buffers.items()}
+        scope, self._sizes = snapshot.scope, snapshot.sizes_by_serial(snapshot.heap.buffers)
         findings = reports.report(snapshot).findings
         self._findings = {_key(each): each.bytes for each in findings}
         self._variables = {name: id(scope.namespace.get(name)) for name in scope.names()}
@@ -261,10 +261,13 @@ class Baseline:
 
     def _compare(self, snapshot: Snapshot, run: Cell) -> Tracked:
         threshold, new_bytes = snapshot.threshold, {}
+        now = snapshot.sizes_by_serial(snapshot.heap.buffers)
         for node, buffer in snapshot.heap.buffers.items():
-            before = self._sizes.get(snapshot.births[node].serial)
-            if before is None or buffer.nbytes > before:
-                new_bytes[node] = buffer.nbytes - (before or 0)
+            serial = snapshot.births[node].serial
+            gained = now[serial] - self._sizes[serial]
+            # An estimate changes a little whenever its container is split differently.
+            if serial not in self._sizes or gained > buffer.about * _ESTIMATE_NOISE * now[serial]:
+                new_bytes[node] = buffer.nbytes * gained // max(1, now[serial])
         survivors = holders.survivors(snapshot, threshold, new_bytes)
         findings = (
             each

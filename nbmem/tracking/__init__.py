@@ -2,8 +2,8 @@
 
 `mentions` reads the names in a cell's code. After the cell, `cell_scan` walks from only those names, within a
 budget. `CellTracker` then dates the new buffers, and updates each name's record and its size for `%memplot`.
-`copies` notices a state dict that has been loaded. Meanwhile `sampler` follows the change and the
-peak on a thread.
+`opaque` charges the RAM that is left over to native objects, and `copies` notices a state dict that has been
+loaded. Meanwhile `sampler` follows the change and the peak on a thread.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import re
 import sys
 import types
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -22,15 +23,16 @@ from nbmem.analysis.scan import BYTES_PER_REFERENCE, Scope
 from nbmem.analysis.untracked_ram import UntrackedRamMeter
 from nbmem.devices import Usage
 from nbmem.devices import registry as backends
-from nbmem.devices.host import malloc
+from nbmem.devices.host import malloc, process
 from nbmem.devices.host.limits import Ram
 from nbmem.heap import gc_queries, safe_access
 from nbmem.heap.walk import Walk
-from nbmem.history import History, NamedValue
+from nbmem.history import History, NamedValue, RamChange
 from nbmem.libraries import ipython
 from nbmem.libraries.ipython import UNDERSCORES
 from nbmem.libraries.registry import reading_the_heap
 from nbmem.libraries.torch.steps import StepHook
+from nbmem.tracking import opaque
 from nbmem.tracking.cell_scan import BytesByName, CellScan, NameOnDevice, record_names
 from nbmem.tracking.mentions import Mentions
 
@@ -46,10 +48,14 @@ class CellTracker:
         self.mentions: Mentions | None = None  # Those of the running cell.
         self.gains: Counter[NameOnDevice] = Counter()  # The cell's new bytes.
         self.unmeasured: set[str] = set()  # The names whose gain may be too low or too high.
+        self.estimated: set[str] = set()  # The names whose gain is an estimate.
+        self.bound: set[str] = set()  # The names to which the cell has given a new value.
         self._last_cell: int | None = None
         self._bindings, self._tensor_count = Bindings(), _TensorCount.take()
         self._usage: dict[str, Usage] = {}
         self._untracked: UntrackedRamMeter | None = None
+        self._at_load = 0  # what the interpreter and imports had taken by then
+        self._doubtful = 0  # how much of the RAM that will seem unexplained at the next reading may not be
         self._step_hook = StepHook("post", history.note_step)
 
     def close(self) -> None:
@@ -58,13 +64,21 @@ class CellTracker:
     def begin(self, scope: Scope) -> None:
         """Record the buffers that exist already, as made in no known cell."""
         self._growth(0)
-        self._untracked = UntrackedRamMeter(0)
         self._update(scope, Mentions(), None)
-        self._note_untracked_ram(0)
+        self._untracked, self._doubtful = UntrackedRamMeter(self.bytes_by_name.in_ram), 0
+        likely = thresholds.RAM_PER_EARLIER_IMPORT * len(sys.modules)
+        self.history.in_imports = self._at_load = min(
+            likely, max(0, process.anonymous() - self.bytes_by_name.in_ram)
+        )
+
+    def sample(self) -> None:
+        """Call it often while a cell runs."""
+        if self._untracked:
+            self._untracked.sample()
 
     def start_cell(self, cell: int | None) -> None:
         self.history.cell, self._last_cell = cell, cell or self._last_cell
-        self.mentions, self.gains = Mentions(), Counter()
+        self.mentions, self.gains, self.estimated, self.bound = Mentions(), Counter(), set(), set()
         self.history.touched = self.history.overwritten = frozenset()
         self._step_hook.install()
 
@@ -77,7 +91,6 @@ class CellTracker:
     def end_cell(self, scope: Scope, seconds: float) -> None:
         mentions, self.mentions = self.mentions or Mentions(), None
         self._update(scope, mentions, self.history.cell, seconds)
-        self._note_untracked_ram(seconds)
 
     def note_click(self, scope: Scope) -> None:
         """Record what a button has just removed or brought back, so that the next cell is not blamed."""
@@ -87,10 +100,35 @@ class CellTracker:
             if not any(dropped is each for each in earlier):
                 dropped_names[at] = dropped._replace(in_panel=True)
 
-    def _note_untracked_ram(self, seconds: float) -> None:
-        meter, in_buffers = self._untracked, self.bytes_by_name.in_ram
-        if change := meter and meter.after_cell(self.history.cell, seconds, in_buffers):
-            self.history.ram_changes.append(change)
+    def _read_untracked_ram(
+        self, scan: CellScan | None, growth: int, cell: int | None, seconds: float
+    ) -> None:
+        """Charge the change that the scan does not explain to opaque objects, and record what is left."""
+        meter, history = self._untracked, self.history
+        if meter is None:
+            return
+        change = meter.after_cell(cell, seconds, self.bytes_by_name.in_ram, growth)
+        history.in_imports = self._at_load + meter.imported
+        if change is None:
+            return
+        unexplained, doubtful, self._doubtful, charged = (
+            change.gained - change.in_buffers,
+            self._doubtful,
+            0,
+            0,
+        )
+        if scan and unexplained - doubtful >= thresholds.LEAST_MEASURED:
+            charged = opaque.charge(history, scan, unexplained - doubtful, cell)
+        elif scan and -unexplained - doubtful >= thresholds.LEAST_MEASURED:
+            charged = -opaque.refund(history, scan, -unexplained)
+        if scan and charged:
+            meter.explain(charged)
+            self._note_gains(scan, self._date_new_buffers(scan, set(), cell))
+            self.bytes_by_name.update(scan, ())
+            record_names(history, self.bytes_by_name, scan, (), cell)
+            self.bytes_by_name.recount()
+        if abs(unexplained - charged) >= thresholds.LEAST_MEASURED:
+            history.ram_changes.append(RamChange(cell, change.gained, change.in_buffers + charged))
 
     def _growth(self, cell_seconds: float) -> int:
         """How much more is in use than at the last call, on all devices together."""
@@ -105,29 +143,35 @@ class CellTracker:
         namespace, known = scope.namespace, self.history.names.keys()
         self.history.imported = (self.history.imported - mentions.first_write.keys()) | mentions.imported
         changed = self._bindings.update(scope, mentions.first_write)
+        self.bound |= changed
         names = self._bindings.ids.keys()
         gone = (known - names) | (known & changed)
         mentioned = names & {*changed, *mentions.first_write, *mentions.first_read}
         values = [namespace.get(name) for name in mentioned if not ipython.is_initial_name(scope.shell, name)]
         values += (slot.read() for slot in ipython.last_outcome(scope.shell).values())
         are_atoms = all(safe_access.is_exactly(each, safe_access.ATOMS) for each in values)
-        if are_atoms and not (gone or mentions.words or mentions.imported):
+        has_text = safe_access.has_large_text(values)
+        if are_atoms and not (has_text or gone or mentions.words or mentions.imported):
             return  # The cell cannot even have called a library.
         growth, are_empty = self._growth(seconds), all(safe_access.is_exactly(v, _NO_BUFFERS) for v in values)
-        if are_empty and not gone and growth < thresholds.WORTH_A_HEAP_SEARCH:
+        if are_empty and not (has_text or gone) and growth < thresholds.WORTH_A_HEAP_SEARCH:
+            self._read_untracked_ram(None, growth, cell, seconds)
             return
         budget = min(thresholds.CELL_BUDGET_PER_SECOND * seconds, thresholds.MOST_CELL_BUDGET)
         with reading_the_heap():  # The walk is gone before this ends, so the collector never goes through it.
-            self._record(scope, self._scan(scope, mentions, changed, budget), gone, growth, cell)
+            scan = self._scan(scope, mentions, changed, budget)
+            self._record(scope, scan, gone, growth, cell)
+            self._read_untracked_ram(scan, growth, cell, seconds)
+            del scan
 
     def _scan(self, scope: Scope, mentions: Mentions, changed: set[str], budget: float) -> CellScan:
         """Scan within the budget, and again with a larger one if that leaves a new model unfinished."""
         names, known = self._bindings.ids.keys(), self.history.names.keys()
         large = set(filter(self._is_large, known - changed))
-        scan = CellScan(scope, names, mentions, changed, large, self._affordable(budget))
+        scan = CellScan(scope, self.history, names, mentions, changed, large, self._affordable(budget))
         if budget < thresholds.NEW_MODEL_BUDGET and any(map(scan.has_model_in, scan.unfinished & changed)):
             budget = thresholds.NEW_MODEL_BUDGET
-            return CellScan(scope, names, mentions, changed, large, self._affordable(budget))
+            return CellScan(scope, self.history, names, mentions, changed, large, self._affordable(budget))
         return scan
 
     def _is_large(self, name: str) -> bool:
@@ -144,6 +188,8 @@ class CellTracker:
 
     def _record(self, scope: Scope, scan: CellScan, gone: set[str], growth: int, cell: int | None) -> None:
         history, walk, freed = self.history, scan.walk, self.bytes_by_name.drop_freed()
+        # Nothing reported the death of these, so their memory may have gone in an earlier cell.
+        self._doubtful += sum(each.nbytes for each in freed if each.watch is None)
         undated = (node for node in scan.found_first if id(walk.objects[node]) not in history.births.stamps)
         found = sum(walk.extents[node].nbytes for node in undated)
         is_explained = growth + sum(each.nbytes for each in freed) - found < thresholds.CELL_NOISE
@@ -157,15 +203,23 @@ class CellTracker:
         old = record_names(history, self.bytes_by_name, scan, gone, cell)
         self._forget_lost_arrays(scope, walk, old.values())
         self.bytes_by_name.recount()
-        unexplained = growth - sum(walk.extents[node].nbytes for node in new)
+        unexplained = growth - sum(new.values())
+        self._doubtful += int(
+            thresholds.ESTIMATE_ERROR * sum(n for node, n in new.items() if walk.extents[node].about)
+        )
         new_storages = sum(walk.extents[node].watchable for node in new)
         freed_storages = sum(each.watch is not None for each in freed)
         self._date_unnamed_tensors(walk, unexplained, new_storages - freed_storages, cell)
-        self.gains += scan.gains(new)
+        self._note_gains(scan, new)
 
-    def _date_new_buffers(self, scan: CellScan, gone: set[str], cell: int | None) -> set[int]:
-        """Stamp what the walk found, and return the nodes that are new."""
-        births, walk, new = self.history.births, scan.walk, set()
+    def _note_gains(self, scan: CellScan, new: dict[int, int]) -> None:
+        self.gains += scan.gains(new)
+        about = {node for node in new if scan.walk.extents[node].about}
+        self.estimated.update(name for name, nodes in scan.extents_of.items() if nodes & about)
+
+    def _date_new_buffers(self, scan: CellScan, gone: set[str], cell: int | None) -> dict[int, int]:
+        """Stamp what the walk found, and return the new bytes by node."""
+        births, walk, new = self.history.births, scan.walk, {}
         # What an earlier walk had no time for may be older than this cell.
         unfinished = self.history.unfinished
         inherited = [unfinished[name][0] for name in scan.used & unfinished.keys()]
@@ -177,7 +231,9 @@ class CellTracker:
             known = births.stamps.get(id(walk.objects[node]))
             birth = births.stamp(walk.objects[node], extent, span=(since.get(node, cell), cell))
             if known is None or birth is not known.birth:
-                new.add(node)
+                new[node] = extent.nbytes
+            elif extent.nbytes > known.nbytes + thresholds.CELL_NOISE:
+                new[node] = extent.nbytes - known.nbytes
         spans = {name: (unfinished[name][0] if name in resumed else oldest, cell) for name in scan.unfinished}
         unchanged = unfinished.keys() - resumed - gone
         self.history.unfinished = {name: unfinished[name] for name in unchanged} | spans
@@ -194,7 +250,8 @@ class CellTracker:
         births, has_promoted = self.history.births, self._tensor_count.promotions != before.promotions
         _add_unnamed_tensors(walk, unexplained, births.stamps, has_promoted)
         for node, extent in walk.extents.items():
-            if extent.watchable:
+            if extent.watchable and id(walk.objects[node]) not in births.stamps:
+                self._doubtful += extent.nbytes
                 births.stamp(walk.objects[node], extent, span=(cell, cell))
 
     def _forget_replaced_arrays(self, scan: CellScan, cell: int | None) -> None:
@@ -207,19 +264,22 @@ class CellTracker:
             stamped = reused & births.stamps.keys()
             births.forget_unwatched(key for key in stamped if births.stamps[key].birth.last != cell)
 
-    def _forget_lost_arrays(self, scope: Scope, walk: Walk, old: Iterable[NamedValue]) -> None:
+    def _forget_lost_arrays(self, scope: Scope, walk: Walk, old: Collection[NamedValue]) -> None:
         """Nothing reports an array's death, so look for those that have left their names."""
         lost = set[int]().union(*(value.unwatched for value in old)).difference(walk.index)
         if lost:
             lost.difference_update(*(each.value.unwatched for each in self.history.names.values()))
         if lost:
-            search, namespace = Walk(walk.policy, max(walk.budget, _LEAST_BUDGET)), scope.namespace
+            births, namespace = self.history.births, scope.namespace
+            known = {key: [each] for key, each in births.estimated.items()} | births.measured
+            search = Walk(replace(walk.policy, known=known), max(walk.budget, _LEAST_BUDGET))
+            search.add_all(value.watch() for value in old if value.watch and value.unwatched & lost)
             large = {id(namespace.get(name)) for name in self.history.names if self._is_large(name)}
             for value in [*namespace.values(), *(entry.slot.read() for entry in scope.unnamed_entries())]:
                 if id(value) not in walk.index and id(value) not in large:
                     search.add(value)
             search.drain()
-            self.history.births.forget_unwatched(lost.difference(search.index))
+            births.forget_unwatched(lost.difference(search.index))
 
 
 class Bindings:

@@ -6,17 +6,21 @@ import contextlib
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import compress
 from operator import attrgetter, not_
 
 from nbmem.analysis import estimate
 from nbmem.analysis.scan import Scope
 from nbmem.devices import host
-from nbmem.heap import Extent, safe_access
+from nbmem.heap import WORKERS, Allocation, Extent, safe_access
+from nbmem.heap.python_data import PythonData
+from nbmem.heap.sampling import Estimate
 from nbmem.heap.walk import Walk, reach
-from nbmem.history import Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
+from nbmem.history import Birth, Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
 from nbmem.libraries import ipython
+from nbmem.libraries import registry as libraries
+from nbmem.libraries.numpy import is_array
 from nbmem.libraries.torch import models
 from nbmem.records import NO_NAME
 from nbmem.tracking.copies import find_copies
@@ -27,6 +31,9 @@ _LONG = 8  # The length of a shorter container is not recorded.
 _OUTER_NODES = 200  # Containers are looked for among this many nodes nearest to a name.
 _MOST_NAMES = 12  # Each cell's record has the sizes of this many names.
 _MOST_GROWTH_CELLS = 50
+_SAMPLES, _MOST_SAMPLES_EACH = 600, 200
+_NOTHING = Estimate()
+_GONE = Stamp(0, 0, Birth(-1, None, None), None)
 NameOnDevice = tuple[str, str]
 
 
@@ -36,6 +43,7 @@ class CellScan:
     def __init__(
         self,
         scope: Scope,
+        history: History,
         names: Collection[str],
         mentions: Mentions,
         changed: set[str],
@@ -56,11 +64,46 @@ class CellScan:
         self.used |= self._walk_used(self._large, but=set())
         nodes = {name: walk.add(self.namespace.get(name)) for name in sorted(self._touched(changed))}
         walk.drain()
+        self._add_python_data(history)
+        self.opaque_before = set[int]().union(*(each.value.opaque for each in history.names.values()))
         self._below = {name: reach([node], walk.kids) for name, node in nodes.items() if node is not None}
+        self.named = set[int]().union(*self._below.values()) if self.opaque else set()
         self.extents = dict(walk.extents)
         self.extents_of = {name: found.intersection(walk.extents) for name, found in self._below.items()}
         self.unfinished = {name for name, found in self._below.items() if not found.isdisjoint(walk.skipped)}
         self.only_used: set[str] = set()
+
+    def _add_python_data(self, history: History) -> None:
+        walk, first = self.walk, len(self.walk.objects)
+        data = PythonData(walk, history.births.estimated, _SAMPLES, _MOST_SAMPLES_EACH)
+        data.attach_whole()
+        self.containers = set(data.containers)
+        self.found_first.update(range(first, len(walk.objects)))
+        # A long container of opaque objects stands for them, since they have no nodes.
+        sampled = (
+            (node, each) for node, estimate in data.estimates.items() for each in estimate.classes.values()
+        )
+        self.opaque = libraries.opaque_nodes(walk) | {
+            node for node, cls in sampled if libraries.is_opaque(cls)
+        }
+        self.has_skipped_buffers = any(
+            node in walk.readers or data.estimates.get(node, _NOTHING).has_buffers for node in walk.skipped
+        )
+
+    def below(self, nodes: Iterable[int]) -> set[int]:
+        return reach(nodes, self.walk.kids)
+
+    def add_allocation(self, parents: Collection[int], allocation: Allocation) -> None:
+        """Add it, or note its new size."""
+        self.walk.add_allocation(parents, allocation)
+        node = self.walk.index[id(allocation)]
+        self.extents[node] = allocation.extent
+        for name, found in self.extents_of.items():
+            if not self._below[name].isdisjoint(parents):
+                found.add(node)
+
+    def ids_in(self, name: str, nodes: set[int]) -> frozenset[int]:
+        return frozenset(id(self.walk.objects[node]) for node in self._below[name] & nodes)
 
     def _touched(self, changed: set[str]) -> set[str]:
         return set(filter(self._names.__contains__, {*self.used, *changed, *self.mentions.first_write}))
@@ -102,9 +145,10 @@ class CellScan:
         by_class = {id(type(obj)): obj for obj in map(self.walk.objects.__getitem__, self._below[name])}
         return any(map(models.is_module, by_class.values()))
 
-    def gains(self, new: set[int]) -> Counter[NameOnDevice]:
-        """The bytes of the `new` nodes."""
-        return _bytes_by_name(self.extents_of, {node: self.walk.extents[node] for node in new})
+    def gains(self, new: Mapping[int, int]) -> Counter[NameOnDevice]:
+        """`new` has the new bytes of each node."""
+        gained = {node: self.walk.extents[node]._replace(nbytes=nbytes) for node, nbytes in new.items()}
+        return _bytes_by_name(self.extents_of, gained)
 
 
 def _bytes_by_name(keys_of: dict[str, set[int]], memory: Mapping[int, Extent]) -> Counter[NameOnDevice]:
@@ -112,7 +156,7 @@ def _bytes_by_name(keys_of: dict[str, set[int]], memory: Mapping[int, Extent]) -
     sizes, counted = Counter[NameOnDevice](), set[int]()
     for name, keys in sorted(keys_of.items(), key=lambda pair: len(pair[1])):
         for each in map(memory.__getitem__, keys & memory.keys()):
-            if each.address not in counted:  # A tensor can borrow an array's memory.
+            if each.address not in counted and each.pool != WORKERS:  # A tensor can borrow an array's memory.
                 counted.add(each.address)
                 sizes[name, each.device] += each.nbytes
     return sizes
@@ -131,7 +175,8 @@ class BytesByName:
 
     def drop_freed(self) -> list[Stamp]:
         """Forget the buffers that have gone, and return them."""
-        freed = {key for key, stamp in self._stamps.items() if self._births.stamps.get(key) is not stamp}
+        now = self._births.stamps.get
+        freed = {key for key, stamp in self._stamps.items() if now(key, _GONE).birth is not stamp.birth}
         for keys in self.keys_of.values():
             keys -= freed
         for key in freed:
@@ -243,27 +288,32 @@ def _lengths(scan: CellScan, name: str, before: Lengths, cell: int | None) -> Le
     found = {}
     for key, length in scan.lengths_in(name).items():
         old_length, cells = before.get(key, (0, ()))
-        if length > old_length and name in scan.unfinished and cell and cell not in cells:
+        is_unwalked = name in scan.unfinished or scan.walk.index[key] in scan.containers
+        if length > old_length and is_unwalked and cell and cell not in cells:
             cells = (*cells[-_MOST_GROWTH_CELLS:], cell)
         found[key] = length, () if length < old_length else cells
     return found
 
 
 def _value(history: History, scan: CellScan, name: str, keys: list[int]) -> NamedValue:
-    walk, obj, watch = scan.walk, scan.namespace.get(name), None
-    if walk.index.get(id(obj)) not in walk.readers:  # Weak references break `swap_tensors` and `resize`.
+    obj, watch = scan.namespace.get(name), None
+    if not (models.is_tensor(obj) or is_array(obj)):  # Weak references break `swap_tensors` and `resize`.
         with contextlib.suppress(TypeError):
             watch = weakref.ref(obj, id)  # With a callback, Python does not share it with the user's code.
     stamps = list(map(history.births.stamps.__getitem__, keys))
+    opaque, own = scan.ids_in(name, scan.opaque), history.births.estimated.get(id(obj))
+    holders = scan.ids_in(name, scan.containers) | (opaque & history.births.measured.keys())
     return NamedValue(
         identity=id(obj),
         type_name=safe_access.type_name(obj),
         watch=watch,
         serials=frozenset(map(attrgetter("birth.serial"), stamps)),
         nbytes=sum(map(attrgetter("nbytes"), stamps)),
-        unwatched=frozenset(compress(keys, map(not_, map(attrgetter("watch"), stamps)))),
+        unwatched=frozenset(compress(keys, map(not_, map(attrgetter("watch"), stamps)))) | holders,
         role="model" if models.is_module(obj) else "optimizer" if models.is_optimizer(obj) else "",
         has_model=models.is_module(obj) or (bool(stamps) and scan.has_model_in(name)),
+        estimate=(own, history.births.stamps[id(own)].birth) if own and id(own) in keys else None,
+        opaque=opaque,
     )
 
 

@@ -11,11 +11,12 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from nbmem import wording
 from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, PeakReader, Usage, amount_in
 from nbmem.devices.cuda.allocator import DEFAULT_POOL, DEFAULT_WORKSPACE, ROUNDING, Allocator, parse_segment
 from nbmem.heap import Extent, gc_queries, safe_access
@@ -116,17 +117,28 @@ class CudaLedger(Ledger):
         view = read_driver(str(gpu.uuid) if hasattr(gpu, "uuid") else None, usage.reserved)
         from_driver = ("used", "context", "other_processes")
         unknown = dict.fromkeys(from_driver, view.reason) if view.own is None else {}
+        in_pools = sum(each.nbytes for each in self.buffers if each.pool)
         if self.allocator:
-            parts = self.allocator.breakdown(at for buffer in self.buffers for at in buffer.addresses)
+            parts = self.allocator.breakdown(
+                at for each in self.buffers if not each.pool for at in each.addresses
+            )
         else:
-            parts = {"live": min(usage.used, self.live), "unattributed": max(0, usage.used - self.live)}
+            found = self.live - in_pools
+            parts = {"live": min(usage.used, found), "unattributed": max(0, usage.used - found)}
             reason = "the cudaMallocAsync backend keeps no snapshot"
             unknown.update(dict.fromkeys(("cached", "fragmented", "workspace"), reason))
+        parts["live"] += in_pools
+        rest = None if view.own is None else max(0, view.own - usage.reserved - in_pools)
+        if pools := wording.listing(
+            sorted({*_libraries_with_pools(), *(each.pool for each in self.buffers)} - {""})
+        ):
+            unknown.setdefault("context", f"the driver does not tell it from the pool of {pools}")
         return Device(
             self.name,
             limit=gpu.total_memory,
             used=view.own,
-            context=None if view.own is None else view.own - usage.reserved,
+            context=None if pools else rest,
+            libraries=rest if pools else None,
             other_processes=view.others,
             unknown=ByName(unknown),
             **parts,
@@ -138,7 +150,7 @@ class CudaLedger(Ledger):
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
         if allocated or not self.allocator:  # Where new tensors will land is the allocator's choice.
             return None
-        return self.allocator.cached(buffer.address for buffer in freed)
+        return self.allocator.cached(buffer.address for buffer in freed if not buffer.pool)
 
     def limit_other_libraries(self) -> str:
         return " ".join(advice for module, advice in _OTHER_LIBRARIES.items() if module in sys.modules)
@@ -148,6 +160,20 @@ class CudaLedger(Ledger):
             return None
         emptiest = self.allocator.emptiest()
         return {block.address: stuck for stuck, segment in emptiest for block in segment.blocks}
+
+
+def device_name(platform: str, index: int) -> str:
+    """PyTorch's name for a device of another library's."""
+    return f"{'cuda' if platform == 'gpu' else platform}:{index}"
+
+
+def _libraries_with_pools() -> Iterator[str]:
+    """Those that have started on the GPUs, each of which reserves most of them at once."""
+    if "cuda" in (safe_access.loaded("jax._src.xla_bridge", "_backends") or ()):
+        yield "JAX"
+    context = safe_access.loaded("tensorflow.python.eager.context", "_context")
+    if any("device:GPU" in name for name in safe_access.attribute(context, "_context_devices") or ()):
+        yield "TensorFlow"
 
 
 def _initialised_torch() -> Any:

@@ -1,5 +1,5 @@
-"""RAM. `process` reads what this process has, `malloc` what glibc keeps of that, and `workers` what child
-processes add. `limits` knows where RAM runs out.
+"""RAM. `process` reads what this process has, `malloc` and `pools` what allocators keep of that, and
+`workers` what child processes add. `limits` knows where RAM runs out.
 
 There are two measures of it. The resident size is what `Device.used` and a cell's change are. What limits
 count has the workers too, but not the pages of files. Every level that is displayed is the second.
@@ -11,10 +11,11 @@ import mmap
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from nbmem import thresholds
 from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Usage, amount_in, cache_finding
-from nbmem.devices.host import malloc, process
+from nbmem.devices.host import malloc, pools, process
 from nbmem.devices.host.limits import tightest_limit
 from nbmem.devices.host.workers import added_ram, latest_estimate
 from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
@@ -33,7 +34,7 @@ def counted_ram() -> int:
 
 
 class Host(Backend):
-    cache_kinds = ("malloc-cache",)
+    cache_kinds = ("malloc-cache", "arrow-cache", "fragmentation")
 
     def usage(self, precise: bool = False) -> dict[str, Usage]:
         resident, in_malloc = process.resident(), malloc.in_use() if precise else None
@@ -44,6 +45,7 @@ class Host(Backend):
         return HostLedger(name, buffers)
 
     def release_cache(self) -> None:
+        pools.release_arrows_pool()
         malloc.trim()
 
     def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
@@ -60,12 +62,22 @@ class Host(Backend):
 class HostLedger(Ledger):
     list_processes = "`!ps -eo pid,rss,args --sort=-rss | head`"
 
+    @cached_property
+    def _caches(self) -> tuple[int | None, int]:
+        """malloc's and Arrow's."""
+        return malloc.cached(), pools.cached_by_arrow()
+
     def breakdown(self) -> Device:
         used, anonymous, swapped = process.resident(), process.anonymous(), process.swapped()
         # Pages that were never written are not resident, so `live` can exceed `used`.
-        rest, cached, in_workers = max(0, used - self.live), malloc.cached(), added_ram()
+        rest, in_workers, mapped = max(0, used - self.live), added_ram(), sum(b.mapped for b in self.buffers)
+        (in_malloc, in_arrow), in_arenas = self._caches, pools.free_in_pythons_arenas()
+        cached = min(rest, (in_malloc or 0) + in_arrow)
+        fragmented = min(rest - cached, (in_arenas or 0) + pools.free_in_arrows_pool() - in_arrow)
+        code = max(0, used - (anonymous - swapped) - mapped)
+        libraries = min(rest - cached - fragmented, code + self.imported)
         unknown = {}
-        if cached is None:
+        if in_malloc is None:
             unknown["cached"] = "only glibc's malloc, from 2.33 on, tells what it keeps"
         if in_workers is None:
             unknown["workers"] = "the system does not show the child processes' memory"
@@ -74,10 +86,12 @@ class HostLedger(Ledger):
             limit=tightest_limit(),
             used=used,
             live=self.live,
-            cached=cached and min(cached, rest),
-            mapped=sum(buffer.mapped for buffer in self.buffers),
+            cached=None if in_malloc is None else cached,
+            mapped=mapped,
             workers=in_workers,
-            unattributed=max(0, rest - (cached or 0)),
+            fragmented=None if in_arenas is None else fragmented,
+            libraries=libraries,
+            unattributed=rest - cached - fragmented - libraries,
             counted=anonymous + (in_workers or 0),
             swapped=swapped,
             # Pages in swap are absent too. Whatever the buffers have beyond the process's own must be absent.
@@ -92,17 +106,34 @@ class HostLedger(Ledger):
         return sum(malloc.absent_bytes(*each) for each in ranges if malloc.is_whole_allocation(*each))
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterator[Finding]:
-        if device.cached and device.cached >= max(threshold, thresholds.NOTICEABLE_CACHE):
+        least, advice = (
+            max(threshold, thresholds.NOTICEABLE_CACHE),
+            "`%memclean` gives it back to the system.",
+        )
+        in_malloc, in_arrow = (min(each or 0, device.cached or 0) for each in self._caches)
+        if in_malloc >= least:
             summary = "About this much has been freed, and is kept by malloc, which will reuse it."
-            advice = "`%memclean` gives it back to the system."
             fix = "import ctypes\nctypes.CDLL(None).malloc_trim(0);"
-            yield cache_finding("malloc-cache", "cpu", device.cached, summary, advice, "Trim malloc", fix)
+            yield cache_finding("malloc-cache", "cpu", in_malloc, summary, advice, "Trim malloc", fix)
+        if in_arrow >= least:
+            summary = "About this much has been freed, and is kept by Arrow's pool, which will reuse it."
+            fix = "import pyarrow\npyarrow.default_memory_pool().release_unused()"
+            yield cache_finding("arrow-cache", "cpu", in_arrow, summary, advice, "Release Arrow's pool", fix)
+        if (in_arenas := min(device.fragmented or 0, pools.free_in_pythons_arenas() or 0)) >= least:
+            summary = (
+                "This is free, but Python cannot return it: a few small objects remain in each arena. "
+                "Python will reuse it for new small objects."
+            )
+            advice = "To prevent it, filter the data while you read it, and not afterwards."
+            yield Finding("fragmentation", "cache", "cpu", in_arenas, (), None, summary, advice)
 
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
-        if (cached := malloc.cached()) is None:
+        in_malloc, in_arrow = self._caches
+        if in_malloc is None:
             return None
-        resident = sum(each.nbytes - malloc.absent_bytes(each.address, each.nbytes) for each in freed)
-        return max(0, resident - allocated + cached)
+        own = (each for each in freed if not each.pool)
+        resident = sum(each.nbytes - malloc.absent_bytes(each.address, each.nbytes) for each in own)
+        return max(0, resident - allocated + in_malloc + in_arrow)
 
 
 def resolve(extents: dict[int, Extent], malloc_is_readable: bool) -> dict[int, Extent]:

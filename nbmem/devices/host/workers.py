@@ -74,6 +74,11 @@ def _private_and_share(pid: int) -> tuple[int, int] | None:
     return None
 
 
+def private_memory(pid: int) -> int:
+    """What ending the process would free. Zero if it has ended."""
+    return (_private_and_share(pid) or (0, 0))[0]
+
+
 def _charged_to_forks() -> int:
     """The part of this process's pages that Linux charges to its forks. Its resident size has them too."""
     anonymous, own_share = parse_figures(_rollup(os.getpid()), "Anonymous", "Pss_Anon")

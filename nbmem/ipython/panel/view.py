@@ -331,7 +331,7 @@ class HolderList:
     def _arrange(self, page: int | None = None) -> None:
         words = self._filter.value.lower().split()
         rows = [row for row in self._holders if all(word in _searchable(row) for word in words)]
-        none = "No holder matches." if self._holders else "No tensors or arrays yet."
+        none = "No holder matches." if self._holders else "No variable holds much yet."
         self._none.value = "" if rows else markup.line(none, "quiet")
         self._pages.show(sorted(rows, key=_ORDERS[self._order.value]), self._queued, page)
 

@@ -1,8 +1,8 @@
 """PyTorch. A tensor holds its storage, base, gradient and autograd graph in C++, unseen by the collector.
 
 `tensors` and `autograd` have the readers that add those references to a walk. `models` takes modules and
-optimizers apart, `layers` sums them up by layer, `saving` rebuilds tensors for undo, and `steps` tells the
-guard what an optimizer's step needs.
+optimizers apart, `layers` sums them up by layer, `saving` rebuilds tensors for undo, `steps` tells the
+guard what an optimizer's step needs, and `loaders` gives a DataLoader its workers.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from typing import Any
 from nbmem import thresholds
 from nbmem.heap import Reader, gc_queries, safe_access
 from nbmem.heap.walk import Walk
-from nbmem.libraries import DataFile, Library, Recipe
-from nbmem.libraries.torch import autograd, models, saving, tensors
+from nbmem.libraries import DataFile, Library, Recipe, is_from
+from nbmem.libraries.torch import autograd, loaders, models, saving, tensors
 
 _KEY = re.compile(r"\['(\w+)'\]")
 _SEQUENCES = ("Sequential", "ModuleList")
@@ -37,7 +37,7 @@ class Torch(Library):
             return tensors.TensorReader(can_batch=cls is torch.Tensor)
         if issubclass(cls, torch._C.StorageBase):
             return tensors.StorageReader()
-        return autograd.reader_for(cls)
+        return loaders.WorkerReader() if loaders.has_workers(cls) else autograd.reader_for(cls)
 
     def describe(self, obj: Any) -> str | None:
         if not (models.is_tensor(obj) and tensors.is_strided(obj)):
@@ -51,7 +51,13 @@ class Torch(Library):
             int(tensors.field(obj, "numel")()) if models.is_tensor(obj) and tensors.is_strided(obj) else None
         )
 
+    def is_opaque(self, cls: type) -> bool | None:
+        is_script = safe_access.class_name(cls) in ("ScriptModule", "ScriptObject")
+        return is_script if is_from(cls, "torch") else None
+
     def reduce(self, obj: Any, file: DataFile, lender_of: Callable[[Any], Any]) -> Recipe | None:
+        if loaders.has_workers(type(obj)) and loaders.is_persistent(obj):
+            return type(None), ()  # Its loader makes a new one.
         if models.is_tensor(obj):
             return saving.tensor_recipe(obj)
         return saving.storage_recipe(obj, file, lender_of(obj)) if tensors.is_storage(obj) else None

@@ -14,7 +14,7 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from nbmem.devices.host import malloc
-from nbmem.heap import BufferBatch, Extent, Reader, safe_access
+from nbmem.heap import Allocation, Extent, Reader, safe_access
 
 BASE_STEP = "._base"  # How a path goes from a view to its base.
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -185,7 +185,7 @@ class TensorReader(Reader):
     def shown_bytes(self, obj: Any) -> int:
         return shown_bytes(obj)
 
-    def batch(self, objects: list[Any]) -> BufferBatch | None:
+    def batch(self, objects: list[Any]) -> Allocation | None:
         """Only tensors with their own storage, and no graph, gradient, base or attributes, are batched."""
         core = sys.modules["torch"]._C
         tensor, storage = core.TensorBase, core.StorageBase
@@ -216,7 +216,7 @@ class TensorReader(Reader):
         nbytes = sum(map(storage.nbytes, storages))
         extent = Extent(first.device, first.address, nbytes, own=True, parts=parts)
         members = [*objects, *storages]
-        return BufferBatch(f"{len(objects):,} tensors", extent, len(objects), members, (storages[0], first))
+        return Allocation(self.noun, extent, len(objects), members, (storages[0], first))
 
     def start(self, obj: Any) -> int | None:
         try:

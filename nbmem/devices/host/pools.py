@@ -1,0 +1,62 @@
+"""Two allocators beside malloc that keep freed RAM: Python's for small objects, and Arrow's."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import sys
+
+from nbmem.devices.host import malloc, process
+from nbmem.heap import safe_access
+from nbmem.wording import MIB, TIB
+
+_MIMALLOC_ADDRESSES = range(2 * TIB, 31 * TIB)  # It asks the system for these, and nothing else lands there.
+_TABLE_BYTES = 16_384
+_FREE_IN_ARENAS = re.compile(rb"(?:bytes in available blocks|unused pools \* \d+ bytes) *= *([\d,]+)")
+_kept_by_arrows_threads = 0  # what the last release left
+
+
+def free_in_pythons_arenas() -> int | None:
+    """An arena of 1 MiB goes back to the system only when the last object in it has died."""
+    write_table = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None)
+    if sys.platform != "linux" or write_table is None:
+        return None
+    libc, table = ctypes.PyDLL(None), ctypes.create_string_buffer(_TABLE_BYTES)
+    libc.fmemopen.restype = ctypes.c_void_p
+    if not (stream := libc.fmemopen(table, ctypes.c_size_t(_TABLE_BYTES), b"w")):
+        return None
+    write_table(ctypes.c_void_p(stream))
+    libc.fclose(ctypes.c_void_p(stream))
+    return sum(int(figure.replace(b",", b"")) for figure in _FREE_IN_ARENAS.findall(table.value))
+
+
+def used_in_arrows_pool() -> int:
+    """Zero if Arrow uses malloc, which counts it."""
+    get_pool = safe_access.loaded("pyarrow", "default_memory_pool")
+    return int(pool.bytes_allocated()) if get_pool and (pool := get_pool()).backend_name != "system" else 0
+
+
+def free_in_arrows_pool() -> int:
+    """Arrow only counts what is in use, so this is the rest of what is resident in its ranges."""
+    get_pool = safe_access.loaded("pyarrow", "default_memory_pool")
+    if get_pool is None or (pool := get_pool()).backend_name != "mimalloc" or pool.max_memory() < MIB:
+        return 0
+    ranges = (each for each in process.read_mappings() if each.start in _MIMALLOC_ADDRESSES)
+    lengths = ((each.start, each.end - each.start) for each in ranges if each.permissions == "rw-p")
+    resident = sum(nbytes - malloc.absent_bytes(start, nbytes) for start, nbytes in lengths)
+    return max(0, resident - int(pool.bytes_allocated()))
+
+
+def cached_by_arrow() -> int:
+    """An estimate of what `release_arrows_pool` would hand back."""
+    global _kept_by_arrows_threads
+    free = free_in_arrows_pool()
+    _kept_by_arrows_threads = min(free, _kept_by_arrows_threads)
+    return free - _kept_by_arrows_threads
+
+
+def release_arrows_pool() -> None:
+    global _kept_by_arrows_threads
+    if get_pool := safe_access.loaded("pyarrow", "default_memory_pool"):
+        get_pool().release_unused()
+        _kept_by_arrows_threads = free_in_arrows_pool()

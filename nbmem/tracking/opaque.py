@@ -1,0 +1,59 @@
+"""Sizes for opaque objects, such as a FAISS index, which nothing can look into.
+
+The RAM that a cell added, and that nothing else explains, is charged to the opaque objects that it made. If
+it made none, it goes to those that it used. Several objects share one `Allocation`, so a cleanup only
+promises that memory if all of them die.
+"""
+
+from __future__ import annotations
+
+from nbmem.heap import Allocation, Extent, no_address
+from nbmem.history import History
+from nbmem.tracking.cell_scan import CellScan
+
+
+def charge(history: History, scan: CellScan, nbytes: int, cell: int | None) -> int:
+    """Add `nbytes` to the graph of `scan`. Returns how much found an object."""
+    walk, measured = scan.walk, history.births.measured
+    nodes = _candidates(history, scan)
+    if not nodes:
+        return 0
+    keys = {id(walk.objects[node]) for node in nodes}
+    earlier = (each for each in measured.get(min(keys), ()) if _holders(history, each) == keys)
+    if (allocation := next(earlier, None)) is None:
+        allocation = Allocation("", Extent("cpu", 0, 0, own=True, about=True))
+        for key in keys:
+            measured.setdefault(key, []).append(allocation)
+    allocation.noun = "measured" if cell is None else f"measured in cell {cell}"
+    total = allocation.extent.nbytes + nbytes
+    allocation.extent = allocation.extent._replace(address=no_address(allocation), nbytes=total)
+    scan.add_allocation(nodes, allocation)
+    return nbytes
+
+
+def refund(history: History, scan: CellScan, nbytes: int) -> int:
+    """RAM has fallen, as after `index.reset()`. Returns how much came off the objects that the cell used."""
+    walk, measured, left = scan.walk, history.births.measured, nbytes
+    for node in sorted(scan.opaque):
+        for allocation in reversed(measured.get(id(walk.objects[node]), ())):
+            taken = min(left, allocation.extent.nbytes)
+            allocation.extent = allocation.extent._replace(nbytes=allocation.extent.nbytes - taken)
+            scan.add_allocation([], allocation)
+            left -= taken
+    return nbytes - left
+
+
+def _holders(history: History, allocation: Allocation) -> set[int]:
+    return {key for key, found in history.births.measured.items() if allocation in found}
+
+
+def _candidates(history: History, scan: CellScan) -> set[int]:
+    if scan.has_skipped_buffers:
+        return set()
+    made = {node for node in scan.opaque if id(scan.walk.objects[node]) not in scan.opaque_before}
+    if made & scan.named:
+        # A new cursor may only have filled the old connection that it holds.
+        return scan.opaque & scan.below(made)
+    # A model's operators keep caches and scratch space, which is no fault of the tokenizer beside it.
+    uses_a_model = any(history.names[name].value.has_model for name in scan.used & history.names.keys())
+    return set() if uses_a_model else scan.opaque
