@@ -159,7 +159,7 @@ def explain(
     if node is None and 0 in first_with_mask:
         garbage = ByName(heap.sizes(heap.garbage()))
         found.append(HoldingPath(paths.to(first_with_mask[0]), GARBAGE.name, garbage))
-    if node is not None and buffers and heap.masks[node] and not note:
+    if node is not None and buffers and heap.masks[node] and not (note or heap.is_about(largest_first[:1])):
         inner = paths.to(largest_first[0], heap.owners_of([node])[0])
         note = "" if inner in (path.path for path in found) else f"Its largest buffer is `{inner}`."
     if len(owners) > _MOST_PATHS:

@@ -66,6 +66,7 @@ def passes(name: str, pytest_arguments: list[str]) -> bool:
     environment = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
     if pins:
         environment.pop("NBMEM_REQUIRE_BROWSER", None)
+    environment.pop("NBMEM_REQUIRE_LIBRARIES", None)
     return (
         subprocess.run(
             [python, "-m", "pytest", "-n3", *pytest_arguments], cwd=ROOT, env=environment

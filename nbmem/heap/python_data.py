@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from nbmem.heap import Allocation, Extent, checkpoint, no_address
 from nbmem.heap.graph import components
@@ -73,7 +73,7 @@ class PythonData:
 
     def _is_mostly_shared(self, node: int) -> bool:
         estimate = self.estimates.get(node, Estimate())
-        return sum(each.nbytes * each.references for each in estimate.shared) > estimate.nbytes
+        return estimate.in_shared > estimate.nbytes
 
     def attach_whole(self) -> None:
         """A container whose items are mostly another's, such as a slice, shares that one's allocation."""
@@ -109,17 +109,18 @@ class PythonData:
         walk = self._walk
         inside = reach(self.containers, walk.kids) & self.estimates.keys()
         holders_of = self._find_sharers(inside)
-        sharers = {node for found in holders_of.values() for node in found}
+        sharers = {node for found in (holders_of or {}).values() for node in found}
         masks, holders = self._masks(inside | sharers)
         sizes: dict[int, float] = defaultdict(float)
         for node in inside:
             sizes[masks[node]] += self.estimates[node].nbytes
             for key, references, nbytes in self.estimates[node].shared:
                 mask = masks[node]
-                for other in holders_of.get(key, ()):
-                    mask |= masks[other]
-                is_explained = not holders_of or holders_of.get(key, Counter()).total() >= references
-                sizes[mask if is_explained else mask | _UNSEEN_HOLDER] += nbytes
+                if holders_of is not None:
+                    mask |= _UNSEEN_HOLDER * (holders_of[key].total() < references)
+                    for other in holders_of[key]:
+                        mask |= masks[other]
+                sizes[mask] += nbytes
         of_containers = sum(2 << at for at, node in enumerate(holders) if node in self.containers)
         for mask, nbytes in _merge_small(sizes, of_containers).items():
             nodes = [holders[at] for at in _bits(mask >> 1)]
@@ -140,22 +141,26 @@ class PythonData:
         )
         return self._known.setdefault(id(objects[node]), found)
 
-    def _find_sharers(self, inside: set[int]) -> dict[int, Counter[int]]:
-        """For each shared object in the samples, how many references to it each node has."""
+    def _find_sharers(self, inside: set[int]) -> dict[int, Counter[int]] | None:
+        """For each shared object in the samples, each node's references to it. None if too few are shared."""
         in_shared, totals = defaultdict[int, float](float), self.containers
         for node in inside:
             container = node
             while container >= 0 and container not in totals and self.estimates[node].shared:
                 container = self._first_parent[container]
-            in_shared[container] += sum(each.nbytes * each.references for each in self.estimates[node].shared)
-        found: dict[int, Counter[int]] = defaultdict(Counter)
-        if any(in_shared[node] >= max(LEAST, _SHARED_ENOUGH * total) for node, total in totals.items()):
-            wanted = {each.key for node in inside for each in self.estimates[node].shared}
-            for node in self.estimates:
-                for hits in self._sampler.search(node, wanted):
-                    for key in hits:
-                        found[key][node] += 1
-        return dict(found)
+            in_shared[container] += self.estimates[node].in_shared
+        if all(in_shared[node] < max(LEAST, _SHARED_ENOUGH * total) for node, total in totals.items()):
+            return None
+        shared = [each for node in inside for each in self.estimates[node].shared]
+        found: dict[int, Counter[int]] = {each.key: Counter() for each in shared}
+        # A search visits every object, so the nodes whose samples shared nothing are a last resort.
+        for has_shared in (True, False):
+            for node in (node for node, each in self.estimates.items() if bool(each.shared) == has_shared):
+                for key in chain.from_iterable(self._sampler.search(node, found)):
+                    found[key][node] += 1
+            if sum(each.nbytes for each in shared if found[each.key].total() < each.references) < LEAST / 2:
+                break
+        return found
 
     def _masks(self, nodes: set[int]) -> tuple[dict[int, int], list[int]]:
         """The nearest containers and roots that keep each node alive, as bits over the second result."""

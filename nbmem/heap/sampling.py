@@ -54,6 +54,11 @@ class Estimate:
     def total(self) -> float:
         return self.nbytes + sum(each.nbytes for each in self.shared)
 
+    @property
+    def in_shared(self) -> float:
+        """The whole size of the objects that it shares."""
+        return sum(each.nbytes * each.references for each in self.shared)
+
 
 def container_base(cls: type) -> Any:
     """The built-in container that `cls` is or derives from, or None."""

@@ -216,6 +216,8 @@ class CellTracker:
         self.gains += scan.gains(new)
         about = {node for node in new if scan.walk.extents[node].about}
         self.estimated.update(name for name, nodes in scan.extents_of.items() if nodes & about)
+        if not scan.has_skipped_buffers:  # Samples have sized what the walk skipped.
+            self.unmeasured -= self.estimated
 
     def _date_new_buffers(self, scan: CellScan, gone: set[str], cell: int | None) -> dict[int, int]:
         """Stamp what the walk found, and return the new bytes by node."""

@@ -148,7 +148,9 @@ class CellScan:
     def gains(self, new: Mapping[int, int]) -> Counter[NameOnDevice]:
         """`new` has the new bytes of each node."""
         gained = {node: self.walk.extents[node]._replace(nbytes=nbytes) for node, nbytes in new.items()}
-        return _bytes_by_name(self.extents_of, gained)
+        # Among names that reach equally many, one that the cell bound comes first.
+        names = sorted(self.extents_of, key=lambda name: name not in self.mentions.first_write)
+        return _bytes_by_name({name: self.extents_of[name] for name in names}, gained)
 
 
 def _bytes_by_name(keys_of: dict[str, set[int]], memory: Mapping[int, Extent]) -> Counter[NameOnDevice]:

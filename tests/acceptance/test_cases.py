@@ -1,21 +1,21 @@
-import importlib.util
 from pathlib import Path
 
 import pytest
 
 from acceptance.judge import judge, parse
-from support import needs_glibc
+from support import needs_glibc, require
 from support.forked import ForkedKernel
 
 CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
+LIBRARIES = sorted((Path(__file__).parent / "libraries").glob("*.py"))
+MODULES = {"pillow": "PIL", "scikit-learn": "sklearn", "tensorflow-cpu": "tensorflow"}
 HEALTHY = sorted((Path(__file__).parent / "healthy").glob("*.py"))
 NO_BUTTON = {"abandoned_prefetch_thread", "atexit_handler_keeps_engine", "widget_callback_keeps_old_volume"}
 pytestmark = needs_glibc
 
 
-def skip_without(module):
-    if importlib.util.find_spec(module) is None:
-        pytest.skip(f"{module} is not installed")
+def require_for(expected):
+    require(*(MODULES.get(name, name) for name in expected["needs"]))
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +30,13 @@ def shared_kernel():
 
 def play(path, device, environment):
     expected, _ = parse(path)
-    for module in expected["needs"]:
-        skip_without(module)
+    require_for(expected)
     faults, was_freed = judge(path, device, environment)
     assert faults == []
     assert was_freed == (expected["verdict"] == "leak" and path.stem not in NO_BUTTON)
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CASES + LIBRARIES, ids=lambda path: path.stem)
 def test_on_the_cpu(path):
     play(path, "cpu", {})
 
@@ -50,8 +49,7 @@ def test_on_cuda(path, gpu_environment):
 @pytest.mark.parametrize("path", HEALTHY, ids=lambda path: path.stem)
 def test_a_healthy_notebook_has_no_leak_after_any_cell(notebook, path):
     expected, cells = parse(path)
-    for module in expected["needs"]:
-        skip_without(module)
+    require_for(expected)
     kinds = set()
     for tag, code in cells:
         notebook.run(code, raises=tag == "raises")
