@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbmem.heap import Allocation, Extent
+from nbmem.heap import Allocation, Extent, Unwalked
 from nbmem.records import Cell, Curve, ShownFindings
 from nbmem.thresholds import IDLE_CELLS
 
@@ -151,7 +151,7 @@ class RamChange(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class History:
+class History(Unwalked):
     """It cannot grow without limit: its queues are bounded, and other entries go with their names."""
 
     births: Births = field(default_factory=Births)

@@ -98,8 +98,10 @@ class Snapshot:
                 return node not in heap.roots_at and loaders.is_persistent(objects[node])
             if (known := libraries.can_pickle(objects[node])) is not None:
                 return known
-            wrappers = (self.paths.dict_owner(parent) or parent for parent in heap.parents[node])
-            return any(stdlib.has_pickling(objects[each]) for each in (node, *wrappers))
+            owners = (self.paths.dict_owner(parent) for parent in heap.parents[node])
+            holders = (objects[each] for each in (*heap.parents[node], *owners) if each is not None)
+            wrappers = (each for each in holders if not stdlib.is_pythons(type(each)))
+            return any(map(stdlib.has_pickling, (objects[node], *wrappers)))
 
         found = {node for node in natives if not can_be_saved(node)}
         return found - heap.below(node for node in heap.above(found) if libraries.can_pickle(objects[node]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from nbmem.heap.backward import Namespace
 from nbmem.heap.python_data import PythonData
 from nbmem.heap.slots import Slot
 from nbmem.heap.walk import LEAF, Policy, Walk, reach
-from nbmem.history import Birth, History, Span, Stamp
+from nbmem.history import Birth, Births, History, Span, Stamp
 from nbmem.libraries import ipython, stdlib
 from nbmem.libraries import registry as libraries
 from nbmem.settings import Nbmem
@@ -160,6 +160,14 @@ def _add_dropped_values(walk: Walk, history: History) -> None:
     for value in wanted.values():
         value.estimate = None
     walk.drain()
+    walk.add_all(find_measured(history.births.measured.keys() - walk.index.keys(), history.births))
+    walk.drain()
+
+
+def find_measured(ids: Iterable[int], births: Births) -> list[object]:
+    """The measured objects among `ids` that still exist, as those in a cycle do for a while."""
+    wanted = births.measured.keys() & ids
+    return [obj for obj in gc_queries.with_ids(wanted) if libraries.is_opaque(type(obj))] if wanted else []
 
 
 def _add_roots(walk: Walk, scope: Scope) -> None:

@@ -127,7 +127,7 @@ class Cut:
 
 
 class Unwalked:
-    """A base for nbmem's own objects that hold the user's, and that walks must not enter."""
+    """A base for nbmem's own objects that hold the user's or allocations, and that walks must not enter."""
 
     __slots__ = ()
 

@@ -10,6 +10,7 @@ to cell, which is what dates the data.
 
 from __future__ import annotations
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -55,10 +56,12 @@ class PythonData:
                 checkpoint()
             if extent := walk.extents.get(node):
                 in_buffers[node] += extent.nbytes
-            if lengths[node] or not (node in walk.readers or id(type(walk.objects[node])) in CONTAINER_TYPES):
+            if not lengths[node] and id(type(walk.objects[node])) in CONTAINER_TYPES:
+                self.estimates[node] = Estimate(sys.getsizeof(walk.objects[node]))
+            elif lengths[node] or node not in walk.readers:
                 kids = sum(bool(in_buffers[kid]) or kid in walk.readers for kid in walk.kids[node])
                 self.estimates[node] = self._sampler.measure(node, kids)
-                summed[node] += self.estimates[node].total
+            summed[node] += self.estimates[node].total if node in self.estimates else 0
             nbytes = summed[node]
             if nbytes >= _NEVER_MINOR or (nbytes >= LEAST and _MINOR * nbytes >= in_buffers[node]):
                 self.containers[node], nbytes = nbytes, 0
@@ -117,7 +120,8 @@ class PythonData:
             for key, references, nbytes in self.estimates[node].shared:
                 mask = masks[node]
                 if holders_of is not None:
-                    mask |= _UNSEEN_HOLDER * (holders_of[key].total() < references)
+                    if (seen := max(1, holders_of[key].total())) < references:
+                        mask, nbytes = mask | _UNSEEN_HOLDER, nbytes * references / seen
                     for other in holders_of[key]:
                         mask |= masks[other]
                 sizes[mask] += nbytes

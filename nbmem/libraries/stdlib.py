@@ -50,6 +50,8 @@ class StandardLibrary(Library):
         return len(obj) if safe_access.is_large_text(obj) or type(obj) is bytearray else None
 
     def is_opaque(self, cls: type) -> bool | None:
+        if safe_access.class_name(cls) == "StgDict":
+            return False  # It is part of every ctypes class, but names no module.
         return True if issubclass(cls, io.StringIO) else None
 
     def namespaces(self, shell: Any) -> dict[str, object]:
@@ -121,14 +123,18 @@ def built_in_base(cls: Any) -> Any:
         cls = vars(type)["__base__"].__get__(cls)
 
 
+def is_pythons(cls: type) -> bool:
+    return frames.module_of(cls).partition(".")[0] in sys.stdlib_module_names
+
+
 def is_native(cls: type) -> bool:
     """Whether its instances may keep memory in C or C++ that nbmem cannot see."""
     base = built_in_base(cls)
     package, name = frames.module_of(base).partition(".")[0], safe_access.class_name(base)
     if package in ("builtins", ""):
         # Extensions that name no module end up here too. Most of Python's own classes are in lower case.
-        is_pythons = not name[0].isupper() or name in (*vars(builtins), "NoneType", "NotImplementedType")
-        return not is_pythons
+        is_built_in = not name[0].isupper() or name in (*vars(builtins), "NoneType", "NotImplementedType")
+        return not is_built_in
     if package == "torch":  # TorchScript's objects count, but dtypes, tensors and the like do not.
         return safe_access.is_heap_type(base) and not issubclass(base, tuple)
     return package == "sqlite3" or package not in (*sys.stdlib_module_names, "numpy", "pandas")

@@ -19,13 +19,13 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from nbmem import thresholds
-from nbmem.analysis.scan import BYTES_PER_REFERENCE, Scope
+from nbmem.analysis.scan import BYTES_PER_REFERENCE, Scope, find_measured
 from nbmem.analysis.untracked_ram import UntrackedRamMeter
 from nbmem.devices import Usage
 from nbmem.devices import registry as backends
 from nbmem.devices.host import malloc, process
 from nbmem.devices.host.limits import Ram
-from nbmem.heap import gc_queries, safe_access
+from nbmem.heap import Unwalked, gc_queries, safe_access
 from nbmem.heap.walk import Walk
 from nbmem.history import History, NamedValue, RamChange
 from nbmem.libraries import ipython
@@ -41,7 +41,7 @@ _NO_BUFFERS = (*safe_access.ATOMS, types.ModuleType, types.BuiltinFunctionType)
 _INPUT = re.compile(r"_i\d+")
 
 
-class CellTracker:
+class CellTracker(Unwalked):
     def __init__(self, history: History, ram: Ram) -> None:
         self.history, self._ram = history, ram
         self.bytes_by_name = BytesByName(history.births)
@@ -280,6 +280,8 @@ class CellTracker:
             for value in [*namespace.values(), *(entry.slot.read() for entry in scope.unnamed_entries())]:
                 if id(value) not in walk.index and id(value) not in large:
                     search.add(value)
+            search.drain()
+            search.add_all(find_measured(lost.difference(search.index), births))
             search.drain()
             births.forget_unwatched(lost.difference(search.index))
 

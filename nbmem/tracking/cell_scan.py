@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import compress
 from operator import attrgetter, not_
 
 from nbmem.analysis import estimate
 from nbmem.analysis.scan import Scope
 from nbmem.devices import host
-from nbmem.heap import WORKERS, Allocation, Extent, safe_access
+from nbmem.heap import WORKERS, Allocation, Extent, frames, safe_access
 from nbmem.heap.python_data import PythonData
 from nbmem.heap.sampling import Estimate
 from nbmem.heap.walk import Walk, reach
@@ -67,7 +68,8 @@ class CellScan:
         self._add_python_data(history)
         self.opaque_before = set[int]().union(*(each.value.opaque for each in history.names.values()))
         self._below = {name: reach([node], walk.kids) for name, node in nodes.items() if node is not None}
-        self.named = set[int]().union(*self._below.values()) if self.opaque else set()
+        keys = _left_behind(scope) if self.opaque else ()
+        self.left_behind = {walk.index[key] for key in keys if key in walk.index}
         self.extents = dict(walk.extents)
         self.extents_of = {name: found.intersection(walk.extents) for name, found in self._below.items()}
         self.unfinished = {name for name, found in self._below.items() if not found.isdisjoint(walk.skipped)}
@@ -92,6 +94,9 @@ class CellScan:
 
     def below(self, nodes: Iterable[int]) -> set[int]:
         return reach(nodes, self.walk.kids)
+
+    def below_names(self, names: Iterable[str]) -> set[int]:
+        return set[int]().union(*map(self._below.__getitem__, names))
 
     def add_allocation(self, parents: Collection[int], allocation: Allocation) -> None:
         """Add it, or note its new size."""
@@ -151,6 +156,16 @@ class CellScan:
         # Among names that reach equally many, one that the cell bound comes first.
         names = sorted(self.extents_of, key=lambda name: name not in self.mentions.first_write)
         return _bytes_by_name({name: self.extents_of[name] for name in names}, gained)
+
+
+def _left_behind(scope: Scope) -> Iterator[int]:
+    """The ids of the cell's result, and of the variables of the user's functions that its error ended."""
+    outcome = {name: slot.read() for name, slot in ipython.last_outcome(scope.shell).items()}
+    yield id(outcome.get("result"))
+    if safe_access.is_a(error := outcome.get("error_in_exec"), BaseException):
+        for frame, _ in traceback.walk_tb(vars(BaseException)["__traceback__"].__get__(error)):
+            if frame.f_globals is scope.namespace:
+                yield from map(id, frames.local_variables(frame).values())
 
 
 def _bytes_by_name(keys_of: dict[str, set[int]], memory: Mapping[int, Extent]) -> Counter[NameOnDevice]:

@@ -34,6 +34,10 @@ def charge(history: History, scan: CellScan, nbytes: int, cell: int | None) -> i
 def refund(history: History, scan: CellScan, nbytes: int) -> int:
     """RAM has fallen, as after `index.reset()`. Returns how much came off the objects that the cell used."""
     walk, measured, left = scan.walk, history.births.measured, nbytes
+    with_names = set[int]().union(*(each.value.opaque for each in history.names.values()))
+    unnamed = {each for key in measured.keys() - with_names for each in measured[key]}
+    if 2 * sum(each.extent.nbytes for each in unnamed) >= nbytes:
+        return 0  # The garbage collector may have freed one of those.
     for node in sorted(scan.opaque):
         for allocation in reversed(measured.get(id(walk.objects[node]), ())):
             taken = min(left, allocation.extent.nbytes)
@@ -50,10 +54,11 @@ def _holders(history: History, allocation: Allocation) -> set[int]:
 def _candidates(history: History, scan: CellScan) -> set[int]:
     if scan.has_skipped_buffers:
         return set()
-    made = {node for node in scan.opaque if id(scan.walk.objects[node]) not in scan.opaque_before}
-    if made & scan.named:
+    named = scan.opaque & scan.below_names(scan.extents_of.keys() - history.imported)
+    if made := {node for node in named if id(scan.walk.objects[node]) not in scan.opaque_before}:
         # A new cursor may only have filled the old connection that it holds.
         return scan.opaque & scan.below(made)
     # A model's operators keep caches and scratch space, which is no fault of the tokenizer beside it.
-    uses_a_model = any(history.names[name].value.has_model for name in scan.used & history.names.keys())
-    return set() if uses_a_model else scan.opaque
+    if any(history.names[name].value.has_model for name in scan.used & history.names.keys()):
+        return set()
+    return named | (scan.opaque & scan.below(scan.left_behind))

@@ -34,7 +34,7 @@ def test_objects_of_other_libraries_are_freed_and_come_back(notebook, library):
     make, describe = OTHER_LIBRARIES[library]
     notebook.cells(make, "%memclean")
     expected, before = notebook.value(describe), notebook.value(RAM)
-    assert "Gave back" in notebook.run("%memclean x").text
+    assert notebook.run("%memclean x").text.startswith("Freed")
     assert before - notebook.value(RAM) > 40 * MIB
     notebook.run("%memundo")
     assert notebook.value(describe) == expected
@@ -45,7 +45,7 @@ def test_objects_of_other_libraries_are_freed_and_come_back(notebook, library):
 def test_an_index_goes_when_its_last_name_does(notebook, second):
     pytest.importorskip("faiss")
     notebook.cells(FAISS, "alias = x; watch = weakref.ref(x)")
-    assert "`alias` still holds it" in notebook.run("%memclean x").text
+    assert "`alias` still holds 6" in notebook.run("%memclean x").text
     notebook.cells(second, "assert watch() is None", "%memundo", "%memundo", "assert x.ntotal == 2**16")
 
 

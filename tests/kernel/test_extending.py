@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nbmem.rules.registry import RULES
-from support import needs_glibc
+from support import needs_glibc, require
 from support.kernel import MIB
 from support.widgets import Widgets
 
@@ -127,7 +127,10 @@ def cells_in(docstring):
 )
 def test_the_cells_in_a_rules_docstring_trigger_it(notebook, rule):
     notebook.run("from nbmem.rules.registry import RULES")
-    notebook.cells(*cells_in(rule.find.__doc__))
+    for cell in cells_in(rule.find.__doc__):
+        if "import polars" in cell:
+            require("polars")
+        notebook.run(cell, raises="1 / 0" in cell)
     kinds = "[each.kind for each in nbmem.report().findings if each.verdict != 'cache']"
     found = notebook.value(kinds)
     notebook.run(

@@ -11,7 +11,7 @@ from support.kernel import MIB
     [
         ("history.append(mib(24))", "leaks 24 MiB a run, into `history`"),
         ("history.append(torch.ones(256)); out = mib(8)", "leaks 1.0 KiB a run, into `history`"),
-        ("history.append(b'x' * 2**25)", "MiB a run, into `<not tensors or arrays>`"),
+        ("history.append(b'x' * 2**25)", "MiB a run, into `history`"),
         ("out = mib(8)", "steady after the first run"),
         ("history[:] = [*history[-1:], mib(4)]", "steady after run 2"),
         ("mib(8).sum().item()", "steady from the start"),

@@ -67,8 +67,11 @@ def test_a_batch_has_the_size_of_its_members(notebook, twist):
 @pytest.mark.parametrize("needle", ["mib(8)", "np.ones(2**20)"])
 def test_a_buffer_among_a_great_many_plain_lists_is_found_and_undone(notebook, needle):
     notebook.run(f"rows = [[n] for n in range(200_000)]; rows[77_777].append({needle})")
-    assert notebook.value(HOLDERS % "nbmem.report()") == {"rows": [8 * MIB, 8 * MIB]}
-    assert "Freed 8.0 MiB" in notebook.run("%memclean rows").text
+    in_lists = 200_000 * (64 + 16 + 32 + 8)  # a list, its array, a number, and a place in `rows`
+    assert notebook.value(HOLDERS % "nbmem.report()") == {
+        "rows": [pytest.approx(8 * MIB + in_lists, rel=0.15)] * 2
+    }
+    assert "Freed about" in notebook.run("%memclean rows").text
     notebook.run("%memundo")
     assert notebook.value("[len(rows), rows[77_777][1].nbytes]") == [200_000, 8 * MIB]
 
@@ -82,7 +85,11 @@ def test_the_search_for_arrays_beside_a_huge_list_keeps_nothing_alive(notebook):
     """)
     holders = notebook.value("{h.name: h.retained for h in nbmem.report().holders}")
     is_freed = notebook.run("del data, library.cache; print(watch() is None)").stdout == "True\n"
-    assert holders == {"library.cache": 16 * MIB, "rows": 8 * MIB, "data": 8 * MIB}
+    assert holders == {
+        "library.cache": 16 * MIB,
+        "rows": pytest.approx(8 * MIB + 8 * 600_000, rel=0.01),
+        "data": 8 * MIB,
+    }
     assert is_freed
 
 

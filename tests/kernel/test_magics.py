@@ -84,7 +84,7 @@ def test_removing_a_name_says_first_who_else_holds_it(notebook):
     notebook.run(TRAINED)
     lines = notebook.run("%memclean model").text.splitlines()
     assert lines[0].startswith("`optimizer` still holds 8.0 MiB of it.") and "%memclean optimizer" in lines[0]
-    assert lines[1] == "No tensors or arrays were freed."
+    assert lines[1] == "Nothing that nbmem can measure was freed."
 
 
 def test_removing_a_name_leaves_its_aliases(notebook):

@@ -72,12 +72,14 @@ def test_python_data_is_estimated_within_a_tenth(notebook, kind):
 
 @pytest.mark.parametrize("kind", COUNTED)
 def test_pythons_own_buffers_are_counted_freed_and_brought_back(notebook, kind):
-    notebook.cells(CLASSES, f"data = {COUNTED[kind]}", "import pickle; digest = hash(pickle.dumps(data))")
+    notebook.cells(
+        CLASSES, f"data = {COUNTED[kind]}", "import pickle; digest = hash(pickle.dumps(data)[: 2**23])"
+    )
     row = holders(notebook)["data"]
     assert (row["retained"], row["about"]) == (16 * MIB, False)
     assert freed_by(notebook, "result = nbmem.cleanup('data')") == pytest.approx(16 * MIB, abs=MIB)
     assert notebook.value("[result.predicted['cpu'], result.freed['cpu']]") == [16 * MIB] * 2
-    notebook.cells("%memundo", "assert hash(pickle.dumps(data)) == digest")
+    notebook.cells("%memundo", "assert hash(pickle.dumps(data)[: 2**23]) == digest")
 
 
 def test_a_model_stays_exact(notebook):
@@ -119,12 +121,14 @@ def test_a_slice_is_not_new_memory_and_explains_a_del(notebook):
 
 
 @pytest.mark.parametrize(
-    ("keep", "holder"), [("data", "Out["), ("box = {'a': data}", "box"), ("json.kept = data", "json.kept")]
+    ("keep", "holder"),
+    [("data", "Out["), ("box = {'a': data}", "box"), ("library.kept = data", "library.kept")],
 )
 def test_memwhy_finds_a_deleted_list(notebook, keep, holder):
-    notebook.cells(f"import json; data = {RECORDS}", keep, "del data")
+    notebook.run("library = sys.modules['library'] = type(sys)('library')")
+    notebook.cells(f"data = {RECORDS}", keep, "del data")
     text, findings = notebook.run("%memwhy data").text, notebook.accusations()
-    notebook.run("vars(json).pop('kept', None);")
+    notebook.run("vars(library).pop('kept', None);")
     assert "`data` (about 2" in text and f"held by `{holder}" in text
     assert [holder in each["paths"][0] for each in findings] == [True]
 

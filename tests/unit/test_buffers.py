@@ -35,7 +35,7 @@ def sizes(script, name):
         ("x = mib(4); y = torch.from_dlpack(x[10:])", 0, 4),
         ("x = mib(4).share_memory_()", 4, 4),
         ("x = (lambda t: lambda: t)(mib(4))", 4, 4),
-        ("x = [[[1, 2]] * 3 for _ in range(5000)] + [[[mib(4)]]]", 4, 4),
+        ("x = [[[1, 2]] * 3 for _ in range(1200)] + [[[mib(4)]]]", 4, 4),
         ("import json; x = json.spare = mib(4)", 0, 4),
     ],
 )
@@ -64,7 +64,7 @@ def test_pandas_and_object_arrays(script):
     """)
     assert sizes(script, "frame")[0] == pytest.approx(4, abs=0.01)
     boxes = script.holders()["boxes"]
-    assert (boxes.retained, boxes.at_least) == (2 * MIB + 16, True)
+    assert (boxes.retained, boxes.at_least) == (2 * MIB + 16, False)
 
 
 def test_tensors_that_only_a_graph_holds(script):

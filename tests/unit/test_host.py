@@ -89,7 +89,7 @@ def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, mon
     script.run("x = mib(4); y = torch.from_numpy(np.ones(2**19))")
     cpu = script.value("nbmem.report()").devices["cpu"]
     assert cpu.cached is None and "glibc" in cpu.unknown["cached"]
-    assert cpu.live >= 8 * MIB and cpu.live + cpu.unattributed == cpu.used
+    assert cpu.live >= 8 * MIB and cpu.live + cpu.fragmented + cpu.libraries + cpu.unattributed == cpu.used
     assert script.value("nbmem.cleanup('x')").freed["cpu"] == 4 * MIB
 
 

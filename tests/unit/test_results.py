@@ -120,10 +120,12 @@ def test_the_schema(script):
         "cached",
         "mapped",
         "workers",
+        "fragmented",
         "unattributed",
         "counted",
         "swapped",
         "unwritten",
+        "libraries",
     ]
     assert data["holders"][0].keys() >= {"name", "device", "retained", "reachable", "cell"}
     finding = next(each for each in data["findings"] if each["kind"] == "graph")
