@@ -55,6 +55,7 @@ class Snapshot:
         self.births = record_births(walk, scope, self.lenders, history)  # by the node of a buffer
         self.skipped = walk.skipped  # the nodes that the budget did not cover
         self.is_partial = bool(self.skipped)
+        self._weights: dict[int, set[int]] = {}
         self.opaque = libraries.opaque_nodes(walk)
         self.claimed: set[int] = set()  # the buffers that are in a finding already
         self.diagnoses: list[Any] | None = None  # `diagnose` keeps its result here.
@@ -166,7 +167,9 @@ class Snapshot:
         return sizes
 
     def weights(self, module: int) -> set[int]:
-        return self.nodes(models.state(self.objects[module]).values())
+        if module not in self._weights:
+            self._weights[module] = self.nodes(models.state(self.objects[module]).values())
+        return set(self._weights[module])
 
     def trained_by(self, optimizer: int) -> set[int]:
         return self.nodes(models.trained_by(self.objects[optimizer]))

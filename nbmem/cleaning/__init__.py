@@ -87,7 +87,9 @@ class Started:
                 self._buffers.append((buffer, watches))
             elif node in plan.buffers:
                 holders = (heap.objects[parent] for parent in heap.parents[node] if parent in plan.dying)
-                self._buffers.append((buffer, [ref for each in holders for ref in self._watch(each)]))
+                # Some native classes, such as SWIG's, take weak references but never report a death.
+                watches = [ref for each in filter(gc.is_tracked, holders) for ref in self._watch(each)]
+                self._buffers.append((buffer, watches))
 
     def _watch(self, obj: object) -> list[weakref.ref[object]]:
         with contextlib.suppress(TypeError):

@@ -143,7 +143,7 @@ class Saver(pickle.Pickler):
         if id(obj) in self._weak_targets:
             return weakref.ref if type(obj) is weakref.ref else weakref.proxy, (self._weak_targets[id(obj)],)
         node = self._heap.index.get(id(obj))
-        if node is not None and libraries.can_pickle(obj):
+        if node is not None and node in self._selection.above_natives and libraries.can_pickle(obj):
             return self._own_pickling(node)
         known = libraries.first(each.reduce(obj, self._data, self._lender_of) for each in self._libraries)
         if known is not None:

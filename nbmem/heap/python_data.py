@@ -13,7 +13,7 @@ from __future__ import annotations
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 from nbmem.heap import Allocation, Extent, checkpoint, no_address
 from nbmem.heap.graph import components
@@ -36,7 +36,10 @@ class PythonData:
     def __init__(self, walk: Walk, known: dict[int, Allocation], samples: int, most_each: int) -> None:
         self._walk, self._known, self._sampler = walk, known, Sampler(walk, most_each)
         nodes = range(len(walk.kids))
-        self._lengths = list(map(self._sampler.length, nodes))
+        self._lengths = [
+            len(obj) if id(type(obj)) in CONTAINER_TYPES else self._sampler.length(node)
+            for node, obj in enumerate(walk.objects)
+        ]
         long = sum(length > SHORT for length in self._lengths)
         self._sampler.sample_size = max(_FEWEST_SAMPLES, min(most_each, samples // max(1, long)))
         self.estimates: dict[int, Estimate] = {}
@@ -50,19 +53,27 @@ class PythonData:
 
     def _sum_up(self) -> None:
         walk, lengths = self._walk, self._lengths
+        objects, readers, estimates = walk.objects, walk.readers, self.estimates
         summed, in_buffers = [0.0] * len(lengths), [0] * len(lengths)
-        for node in reversed(range(len(lengths))):
+        with_buffers = set(readers)
+        empty = {n for n, obj in enumerate(objects) if not lengths[n] and id(type(obj)) in CONTAINER_TYPES}
+        for node, extent in walk.extents.items():
+            in_buffers[node] = extent.nbytes
+        # Every cell waits for this loop, so it makes few calls.
+        for node in filterfalse(empty.__contains__, reversed(range(len(lengths)))):
             if not node % 1024:
                 checkpoint()
-            if extent := walk.extents.get(node):
-                in_buffers[node] += extent.nbytes
-            if not lengths[node] and id(type(walk.objects[node])) in CONTAINER_TYPES:
-                self.estimates[node] = Estimate(sys.getsizeof(walk.objects[node]))
-            elif lengths[node] or node not in walk.readers:
-                kids = sum(bool(in_buffers[kid]) or kid in walk.readers for kid in walk.kids[node])
-                self.estimates[node] = self._sampler.measure(node, kids)
-            summed[node] += self.estimates[node].total if node in self.estimates else 0
             nbytes = summed[node]
+            if lengths[node] or node not in readers:
+                kids = len(with_buffers.intersection(walk.kids[node]))
+                estimates[node] = estimate = self._sampler.measure(node, lengths[node], kids)
+                if kids:
+                    with_buffers.add(node)
+                else:  # A module's dozen empty tables are not counted.
+                    estimate.nbytes += sum(
+                        sys.getsizeof(objects[n]) for n in empty.intersection(walk.kids[node])
+                    )
+                nbytes += estimate.total
             if nbytes >= _NEVER_MINOR or (nbytes >= LEAST and _MINOR * nbytes >= in_buffers[node]):
                 self.containers[node], nbytes = nbytes, 0
             if (parent := self._first_parent[node]) >= 0:

@@ -52,7 +52,7 @@ class Estimate:
 
     @property
     def total(self) -> float:
-        return self.nbytes + sum(each.nbytes for each in self.shared)
+        return self.nbytes + sum(each.nbytes for each in self.shared) if self.shared else self.nbytes
 
     @property
     def in_shared(self) -> float:
@@ -104,18 +104,23 @@ class Sampler:
         base = self._class(type(obj)).base
         return int(base.__len__(obj)) if base else 0
 
-    def measure(self, node: int, kids_with_buffers: int) -> Estimate:
+    def measure(self, node: int, length: int, kids_with_buffers: int) -> Estimate:
         """The objects that only keep track of buffers are not counted, so that a model's size stays exact."""
         self._estimate, self._is_seeded = Estimate(), False
         obj, reader = self._walk.objects[node], self._walk.readers.get(node)
         if reader:
             parts, scale = self._from_sequence(reader.items(obj), self.sample_size)
             self._estimate.nbytes = self._contents(parts, scale, 0, _PARTS_PER_ITEM)[0]
+        elif kids_with_buffers and length <= SHORT:
+            # A model has thousands of these, and what they hold beside nodes is nearly all constants.
+            parts = gc.get_referents(obj)
+            index = self._walk.index
+            parts = [each for each in parts if id(each) not in index and sys.getrefcount(each) < _COMMON]
+            self._estimate.nbytes = self._contents(parts, 1, 0, _PARTS_PER_ITEM)[0] if parts else 0
         elif size_of := self._class(type(obj)).size_of:
-            length = self.length(node) or 1
             parts, scale = self._sample(obj, self.sample_size if length > SHORT else SHORT)
             inside, with_buffers = self._contents(parts, scale, 0, _PARTS_PER_ITEM)
-            share = max(with_buffers * scale, kids_with_buffers) / length
+            share = max(with_buffers * scale, kids_with_buffers) / (length if length > SHORT else 1)
             self._estimate.nbytes = inside + size_of(obj) * max(0, 1 - share)
         return self._estimate
 

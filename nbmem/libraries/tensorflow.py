@@ -15,7 +15,7 @@ from typing import Any
 from nbmem.devices import cuda
 from nbmem.heap import Allocation, Extent, Reader, no_address, safe_access
 from nbmem.heap.safe_access import attribute, is_instance, loaded
-from nbmem.libraries import Library, PlannedBuffer, derives_from
+from nbmem.libraries import Library, PlannedBuffer, derives_from, is_from
 from nbmem.libraries import numpy as arrays
 
 _OPS = "tensorflow.python.framework.ops"
@@ -36,6 +36,10 @@ class TensorFlow(Library):
 
     def length(self, obj: Any) -> int | None:
         return int(obj._num_elements()) if is_instance(obj, _OPS, "EagerTensor") else None
+
+    def is_opaque(self, cls: type) -> bool | None:
+        # Graphs and functions are small, and TensorFlow's caches keep them.
+        return False if is_from(cls, "tensorflow") else None
 
     def can_pickle(self, obj: Any) -> bool | None:
         if is_instance(obj, _OPS, "EagerTensor"):

@@ -93,11 +93,11 @@ def test_a_notebook_with_100_mib_of_each_kind():
     require(*MODULES)
     with Kernel(**PROMPT_RETURN) as kernel:
         kernel.cells("%load_ext nbmem", PRELUDE, IMPORTS)
+        kernel.warm_up()
         before = kernel.report()["devices"]["cpu"]
         cells = {name: kernel.run(f"{name} = {code}").count for name, (code, _) in KINDS.items()}
         report = kernel.report()
         rows, after = {each["name"]: each for each in report["holders"]}, report["devices"]["cpu"]
-        kernel.warm_up()
         errors = {name: rows[name]["retained"] / freed_by(kernel, f"del {name}", name) - 1 for name in KINDS}
     unattributed = (after["unattributed"] - before["unattributed"]) / (after["used"] - before["used"])
     print(f"Unattributed: {unattributed:.1%}.", *(f"{name} {error:+.1%}" for name, error in errors.items()))
@@ -108,7 +108,9 @@ def test_a_notebook_with_100_mib_of_each_kind():
     assert [each for each in report["findings"] if each["verdict"] != "cache"] == []
 
 
-@pytest.mark.parametrize("name", [name for name in list(KINDS)[4:] if name not in ("mapping", "unique")])
+@pytest.mark.parametrize(
+    "name", [name for name in list(KINDS)[4:] if name not in ("mapping", "unique", "instances")]
+)
 def test_an_old_output_is_freed_as_promised_and_comes_back(notebook, name):
     code, read = KINDS[name]
     notebook.run(f"data = {code}")

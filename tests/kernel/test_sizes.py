@@ -84,8 +84,11 @@ def test_pythons_own_buffers_are_counted_freed_and_brought_back(notebook, kind):
 
 def test_a_model_stays_exact(notebook):
     notebook.run("model = nn.Sequential(*[nn.Linear(256, 256, bias=False) for _ in range(600)])")
+    notebook.run(
+        "model = nn.Sequential(nn.Sequential(model)); optimizer = torch.optim.SGD(model.parameters())"
+    )
     row = holders(notebook)["model"]
-    assert (row["retained"], row["about"]) == (150 * MIB, False)
+    assert (row["reachable"], row["about"]) == (150 * MIB, False)
 
 
 @pytest.mark.parametrize("data", [RECORDS, "[Row(n, f'text {n}' * 90) for n in range(10_000)]"])

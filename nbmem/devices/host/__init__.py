@@ -67,11 +67,15 @@ class HostLedger(Ledger):
         """malloc's and Arrow's."""
         return malloc.cached(), pools.cached_by_arrow()
 
+    @cached_property
+    def _in_arenas(self) -> int | None:
+        return pools.free_in_pythons_arenas()
+
     def breakdown(self) -> Device:
         used, anonymous, swapped = process.resident(), process.anonymous(), process.swapped()
         # Pages that were never written are not resident, so `live` can exceed `used`.
         rest, in_workers, mapped = max(0, used - self.live), added_ram(), sum(b.mapped for b in self.buffers)
-        (in_malloc, in_arrow), in_arenas = self._caches, pools.free_in_pythons_arenas()
+        (in_malloc, in_arrow), in_arenas = self._caches, self._in_arenas
         cached = min(rest, (in_malloc or 0) + in_arrow)
         fragmented = min(rest - cached, (in_arenas or 0) + pools.free_in_arrows_pool() - in_arrow)
         code = max(0, used - (anonymous - swapped) - mapped)
@@ -119,7 +123,7 @@ class HostLedger(Ledger):
             summary = "About this much has been freed, and is kept by Arrow's pool, which will reuse it."
             fix = "import pyarrow\npyarrow.default_memory_pool().release_unused()"
             yield cache_finding("arrow-cache", "cpu", in_arrow, summary, advice, "Release Arrow's pool", fix)
-        if (in_arenas := min(device.fragmented or 0, pools.free_in_pythons_arenas() or 0)) >= least:
+        if (in_arenas := min(device.fragmented or 0, self._in_arenas or 0)) >= least:
             summary = (
                 "This is free, but Python cannot return it: a few small objects remain in each arena. "
                 "Python will reuse it for new small objects."
