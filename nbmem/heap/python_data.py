@@ -64,7 +64,8 @@ class PythonData:
             if not node % 1024:
                 checkpoint()
             nbytes = summed[node]
-            if lengths[node] or node not in readers:
+            # Sampling every short node that the walk had no time for would take as long as walking it.
+            if lengths[node] > SHORT or (node not in walk.skipped and (lengths[node] or node not in readers)):
                 kids = len(with_buffers.intersection(walk.kids[node]))
                 estimates[node] = estimate = self._sampler.measure(node, lengths[node], kids)
                 if kids:
@@ -93,8 +94,9 @@ class PythonData:
         """A container whose items are mostly another's, such as a slice, shares that one's allocation."""
         walk, known = self._walk, self._known
         for key in known.keys() & walk.index.keys():
-            if walk.index[key] not in self.containers and walk.index[key] not in walk.skipped:
-                del known[key]
+            node = walk.index[key]
+            if node not in self.containers and walk.skipped.isdisjoint(reach([node], walk.kids)):
+                del known[key]  # It has been emptied.
         groups: dict[Allocation, list[int]] = defaultdict(list)
         for node in sorted(self.containers, key=lambda node: (id(walk.objects[node]) not in known, node)):
             key = id(walk.objects[node])

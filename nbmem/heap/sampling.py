@@ -19,7 +19,7 @@ from operator import not_
 from typing import Any, NamedTuple
 
 from nbmem.heap import Unwalked, checkpoint, safe_access
-from nbmem.heap.walk import Walk
+from nbmem.heap.walk import CONTAINER_TYPES, Walk
 
 SHORT = 32  # The parts of an object this short, such as its attributes, differ too much to be sampled.
 _PARTS_PER_ITEM = 24  # About this many objects are looked at inside each sampled item.
@@ -116,6 +116,7 @@ class Sampler:
             parts = gc.get_referents(obj)
             index = self._walk.index
             parts = [each for each in parts if id(each) not in index and sys.getrefcount(each) < _COMMON]
+            parts = [each for each in parts if id(type(each)) not in CONTAINER_TYPES or each]
             self._estimate.nbytes = self._contents(parts, 1, 0, _PARTS_PER_ITEM)[0] if parts else 0
         elif size_of := self._class(type(obj)).size_of:
             parts, scale = self._sample(obj, self.sample_size if length > SHORT else SHORT)

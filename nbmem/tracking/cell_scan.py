@@ -16,7 +16,6 @@ from nbmem.analysis.scan import Scope
 from nbmem.devices import host
 from nbmem.heap import WORKERS, Allocation, Extent, frames, safe_access
 from nbmem.heap.python_data import PythonData
-from nbmem.heap.sampling import Estimate
 from nbmem.heap.walk import Walk, reach
 from nbmem.history import Birth, Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
 from nbmem.libraries import ipython
@@ -33,7 +32,6 @@ _OUTER_NODES = 200  # Containers are looked for among this many nodes nearest to
 _MOST_NAMES = 12  # Each cell's record has the sizes of this many names.
 _MOST_GROWTH_CELLS = 50
 _SAMPLES, _MOST_SAMPLES_EACH = 600, 200
-_NOTHING = Estimate()
 _GONE = Stamp(0, 0, Birth(-1, None, None), None)
 NameOnDevice = tuple[str, str]
 
@@ -89,7 +87,7 @@ class CellScan:
             node for node, cls in sampled if libraries.is_opaque(cls)
         }
         self.has_skipped_buffers = any(
-            node in walk.readers or data.estimates.get(node, _NOTHING).has_buffers for node in walk.skipped
+            node not in data.estimates or data.estimates[node].has_buffers for node in walk.skipped
         )
 
     def below(self, nodes: Iterable[int]) -> set[int]:
