@@ -109,7 +109,9 @@ class Session:
     def undo(self, progress: ShowProgress = print_progress) -> Undo:
         with clearing_frames():
             room = self.ram.limits()[0].room * _UNDO_ROOM_PERCENT // 100
-            return self.store.undo(self.scope().namespace, room, self.unguarded, progress)
+            return self.store.undo(
+                self.scope().namespace, room, self.unguarded, progress, self.tracker.note_undo
+            )
 
     def fit(
         self, step: Callable[[int], object], name: str, namespace: dict[str, Any], roots: list[object]

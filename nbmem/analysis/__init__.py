@@ -85,7 +85,8 @@ class Snapshot:
     @cached_property
     def unmeasured(self) -> set[int]:
         """The opaque objects whose size is unknown."""
-        return {node for node in self.opaque if id(self.objects[node]) not in self.history.births.measured}
+        measured = (node for node in self.opaque if id(self.objects[node]) in self.history.births.measured)
+        return self.opaque - self.heap.below(measured)
 
     @cached_property
     def unsaveable(self) -> set[int]:

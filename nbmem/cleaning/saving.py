@@ -65,6 +65,7 @@ class Saver(pickle.Pickler):
         super().__init__(file, protocol=5)
         self.kept: dict[int, Any] = {}
         self.unsaved: dict[int, str] = {}  # the native objects in `kept` that could not be written, and why
+        self.measured: dict[int, int] = {}  # by the position of a separate pickle, its object's measured size
         self._data, self._snapshot, self._heap = data, snapshot, snapshot.heap
         self._libraries = libraries.imported()
         self._selection, self._written = selection, selection.written()
@@ -182,6 +183,10 @@ class Saver(pickle.Pickler):
             self.unsaved[id(obj)] = f"a {kind} cannot be saved for undo ({brief(error)})"
             return _identity, (_Key(*self._keep(obj)),)
         self._data.progress(file.tell() - position)
+        holders = self._snapshot.opaque & self._heap.below([node])
+        parts = {kid for each in holders for kid in self._heap.kids[each]} & self._selection.dying
+        if nbytes := self._heap.size(each for each in parts if self._heap.is_about([each])):
+            self.measured[position] = nbytes
         index, pickled = self._heap.index, self._selection.above_natives
         others = {k: v for k, v in instance_vars(obj).items() if index.get(id(v)) not in pickled}
         return recipe(_identity, (_Key("separate", position),), add_missing, others)
@@ -207,13 +212,14 @@ class Loader(pickle.Unpickler):
     def __init__(self, file: IO[bytes], data: DataFile, kept: dict[int, Any]) -> None:
         super().__init__(file)
         self._data, self._kept = data, kept
+        self.separate: dict[int, Any] = {}  # what came from a pickle of its own, by that one's position
 
     def persistent_load(self, key: Any) -> Any:
         (kind, position), file = key, self._data.file
         if kind != "separate":
             return self._data if kind == "data" else self._kept[position]
         file.seek(position)
-        loaded = Loader(file, self._data, self._kept).load()
+        loaded = self.separate[position] = Loader(file, self._data, self._kept).load()
         self._data.progress(file.tell() - position)
         return loaded
 

@@ -56,6 +56,7 @@ class Saved:
     serials: frozenset[int] = frozenset()  # of the buffers that `kept` leads to
     references: dict[int, int] = field(default_factory=dict)  # refcounts of other large objects in `kept`
     unsaved: dict[int, str] = field(default_factory=dict)  # what in `kept` could not be written, and why
+    measured: dict[int, int] = field(default_factory=dict)  # see `Saver.measured`
     nbytes: int = 0
     is_supplement: bool = False  # It is no cleanup of its own, but has more of what earlier ones need.
     has_failed: bool = False
@@ -183,7 +184,7 @@ class UndoStore:
         for file in saved.files:
             file.flush()
             os.fsync(file.fileno())  # A full disk may only raise an error now.
-        saved.kept, saved.unsaved = saver.kept, saver.unsaved
+        saved.kept, saved.unsaved, saved.measured = saver.kept, saver.unsaved, saver.measured
         saved.nbytes = sum(file.tell() for file in saved.files)
         reached = heap.below(snapshot.nodes(saved.kept.values()))
         saved.serials = frozenset(snapshot.births[node].serial for node in reached & heap.buffers.keys())
@@ -208,9 +209,17 @@ class UndoStore:
         return folder
 
     def undo(
-        self, namespace: dict[str, Any], room: int, unguarded: Callable[[], Any], progress: ShowProgress
+        self,
+        namespace: dict[str, Any],
+        room: int,
+        unguarded: Callable[[], Any],
+        progress: ShowProgress,
+        on_load: Callable[[list[tuple[object, int]]], None],
     ) -> Undo:
-        """The guard stays on while more than `room` bytes are loaded. If it stops that, nothing is lost."""
+        """The guard stays on while more than `room` bytes are loaded. If it stops that, nothing is lost.
+
+        `on_load` gets the new native objects, each with the size that had been measured for the old one.
+        """
         restored: list[str] = []
         failures: list[str] = []
         for saved in self.stack[::-1]:
@@ -221,7 +230,7 @@ class UndoStore:
             room -= saved.nbytes
             try:
                 with unguarded() if room > 0 else contextlib.nullcontext():
-                    restores = self._load(saved, progress)
+                    restores, measured = self._load(saved, progress)
             except NbmemError as error:
                 # Only a second failure goes on to the cleanup before, which the user may not want back.
                 is_oldest = saved is self.stack[0]
@@ -234,6 +243,7 @@ class UndoStore:
                 continue
             with uninterrupted(), unguarded():
                 restored += filter(None, (_put_back(restore, namespace) for restore in restores))
+                on_load(measured)
                 self.stack.remove(saved)
                 saved.discard()
             if not saved.is_supplement:
@@ -242,7 +252,7 @@ class UndoStore:
             del self.removed[name]
         return Undo(tuple(dict.fromkeys(restored)), tuple(failures), self.depth)
 
-    def _load(self, saved: Saved, progress: ShowProgress) -> Any:
+    def _load(self, saved: Saved, progress: ShowProgress) -> tuple[Any, list[tuple[object, int]]]:
         saved.files[0].seek(0)
         try:
             with (
@@ -250,7 +260,11 @@ class UndoStore:
                 tensors.no_overrides(),
                 tensors.no_inference_mode(),
             ):
-                return Loader(saved.files[0], DataFile(saved.files[1], advance), saved.kept).load()
+                loader = Loader(saved.files[0], DataFile(saved.files[1], advance), saved.kept)
+                restores = loader.load()
+                return restores, [
+                    (obj, saved.measured[at]) for at, obj in loader.separate.items() if at in saved.measured
+                ]
         except Exception as error:
             remedy = "Once that is fixed,"
             if isinstance(error, MemoryError) or "memory" in str(error).lower():

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, filterfalse, islice
 
 from nbmem.heap import Allocation, Extent, checkpoint, no_address
@@ -173,11 +173,17 @@ class PythonData:
         # A search visits every object, so the nodes whose samples shared nothing are a last resort.
         for has_shared in (True, False):
             for node in (node for node, each in self.estimates.items() if bool(each.shared) == has_shared):
-                for key in chain.from_iterable(self._sampler.search(node, found)):
+                for key in self._references(node, found):
                     found[key][node] += 1
             if sum(each.nbytes for each in shared if found[each.key].total() < each.references) < LEAST / 2:
                 break
         return found
+
+    def _references(self, node: int, wanted: Collection[int]) -> Iterable[int]:
+        if self._lengths[node] > SHORT:
+            return chain.from_iterable(self._sampler.search(node, wanted))
+        # Its sample is all of it.
+        return (each.key for each in self.estimates[node].shared if each.key in wanted)
 
     def _masks(self, nodes: set[int]) -> tuple[dict[int, int], list[int]]:
         """The nearest containers and roots that keep each node alive, as bits over the second result."""

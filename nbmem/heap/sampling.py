@@ -107,9 +107,10 @@ class Sampler:
     def measure(self, node: int, length: int, kids_with_buffers: int) -> Estimate:
         """The objects that only keep track of buffers are not counted, so that a model's size stays exact."""
         self._estimate, self._is_seeded = Estimate(), False
+        most = self.sample_size if length > SHORT else SHORT
         obj, reader = self._walk.objects[node], self._walk.readers.get(node)
         if reader:
-            parts, scale = self._from_sequence(reader.items(obj), self.sample_size)
+            parts, scale = self._from_sequence(reader.items(obj), most)
             self._estimate.nbytes = self._contents(parts, scale, 0, _PARTS_PER_ITEM)[0]
         elif kids_with_buffers and length <= SHORT:
             # A model has thousands of these, and what they hold beside nodes is nearly all constants.
@@ -119,7 +120,7 @@ class Sampler:
             parts = [each for each in parts if id(type(each)) not in CONTAINER_TYPES or each]
             self._estimate.nbytes = self._contents(parts, 1, 0, _PARTS_PER_ITEM)[0] if parts else 0
         elif size_of := self._class(type(obj)).size_of:
-            parts, scale = self._sample(obj, self.sample_size if length > SHORT else SHORT)
+            parts, scale = self._sample(obj, most)
             inside, with_buffers = self._contents(parts, scale, 0, _PARTS_PER_ITEM)
             share = max(with_buffers * scale, kids_with_buffers) / (length if length > SHORT else 1)
             self._estimate.nbytes = inside + size_of(obj) * max(0, 1 - share)

@@ -219,7 +219,7 @@ class Walk(Unwalked):
         if extent := reader.extent(obj):
             self.extents[node] = extent
         try:
-            edges = reader.hidden_edges(obj)
+            edges = [] if self._has_only_plain_data(reader.items(obj)) else reader.hidden_edges(obj)
         except RuntimeError:  # The object is half made. The audit will report what it holds as unexplained.
             edges = []
         self.budget -= 4 + len(edges) + self.policy.reader_cost * reader.effort
@@ -234,6 +234,13 @@ class Walk(Unwalked):
                     self.hidden_edges.add((node, kid))
         if reader.has_allocations:
             self._add_allocations(self._within_budget(node, reader.allocations(obj)), kids)
+
+    def _has_only_plain_data(self, items: Sequence[Any] | None) -> bool:
+        """Whether an object array is long and holds only such things as token lists."""
+        if items is None or len(items) <= _LONG:
+            return False
+        step = 1 + len(items) // _HUGE
+        return self._is_plain_data(list(items[::step]), sampled=step > 1)
 
     def _within_budget(self, node: int, allocations: Iterable[Allocation]) -> Iterable[Allocation]:
         """A table can have a great many chunks."""

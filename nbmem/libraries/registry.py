@@ -58,11 +58,13 @@ def is_opaque(cls: type) -> bool:
 
 
 def opaque_nodes(walk: Walk) -> set[int]:
+    """They include whatever has a measured size, which after an undo is a native object's wrapper."""
     objects, readers = walk.objects, walk.readers
     keys = list(map(id, map(type, objects)))
     classes = dict(zip(keys, map(type, objects), strict=True))
     opaque = {key for key, cls in classes.items() if is_opaque(cls)}
     found = set(compress(count(), map(opaque.__contains__, keys))) - readers.keys()
+    found.update(walk.index[key] for key in walk.policy.known.keys() & walk.index.keys())
     return found | {node for node, reader in readers.items() if reader.is_opaque(objects[node])}
 
 

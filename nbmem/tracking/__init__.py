@@ -100,6 +100,12 @@ class CellTracker(Unwalked):
             if not any(dropped is each for each in earlier):
                 dropped_names[at] = dropped._replace(in_panel=True)
 
+    def note_undo(self, measured: list[tuple[object, int]]) -> None:
+        """What comes back may have no name, so this cell's growth says nothing about any one object."""
+        self._doubtful = sys.maxsize
+        for obj, nbytes in measured if self._untracked else ():
+            opaque.add_size(self.history, {id(obj)}, nbytes, "measured before undo")
+
     def _read_untracked_ram(
         self, scan: CellScan | None, growth: int, cell: int | None, seconds: float
     ) -> None:
@@ -109,18 +115,14 @@ class CellTracker(Unwalked):
             return
         change = meter.after_cell(cell, seconds, self.bytes_by_name.in_ram, growth)
         history.in_imports = self._at_load + meter.imported
+        doubtful, self._doubtful = self._doubtful, 0
         if change is None:
             return
-        unexplained, doubtful, self._doubtful, charged = (
-            change.gained - change.in_buffers,
-            self._doubtful,
-            0,
-            0,
-        )
+        unexplained, charged = change.gained - change.in_buffers, 0
         if scan and unexplained - doubtful >= thresholds.LEAST_MEASURED:
             charged = opaque.charge(history, scan, unexplained - doubtful, cell)
-        elif scan and -unexplained - doubtful >= thresholds.LEAST_MEASURED:
-            charged = -opaque.refund(history, scan, -unexplained)
+        elif scan and -max(unexplained + doubtful, change.gained) >= thresholds.LEAST_MEASURED:
+            charged = -opaque.refund(history, scan, -max(unexplained, change.gained))
         if scan and charged:
             meter.explain(charged)
             self._note_gains(scan, self._date_new_buffers(scan, set(), cell))

@@ -14,21 +14,25 @@ from nbmem.tracking.cell_scan import CellScan
 
 def charge(history: History, scan: CellScan, nbytes: int, cell: int | None) -> int:
     """Add `nbytes` to the graph of `scan`. Returns how much found an object."""
-    walk, measured = scan.walk, history.births.measured
-    nodes = _candidates(history, scan)
-    if not nodes:
+    if not (nodes := _candidates(history, scan)):
         return 0
-    keys = {id(walk.objects[node]) for node in nodes}
+    keys = {id(scan.walk.objects[node]) for node in nodes}
+    noun = "measured" if cell is None else f"measured in cell {cell}"
+    scan.add_allocation(nodes, add_size(history, keys, nbytes, noun))
+    return nbytes
+
+
+def add_size(history: History, keys: set[int], nbytes: int, noun: str) -> Allocation:
+    """The objects with these ids hold that much more together."""
+    measured = history.births.measured
     earlier = (each for each in measured.get(min(keys), ()) if _holders(history, each) == keys)
     if (allocation := next(earlier, None)) is None:
-        allocation = Allocation("", Extent("cpu", 0, 0, own=True, about=True))
+        allocation = Allocation(noun, Extent("cpu", 0, 0, own=True, about=True))
         for key in keys:
             measured.setdefault(key, []).append(allocation)
-    allocation.noun = "measured" if cell is None else f"measured in cell {cell}"
-    total = allocation.extent.nbytes + nbytes
+    total, allocation.noun = allocation.extent.nbytes + nbytes, noun
     allocation.extent = allocation.extent._replace(address=no_address(allocation), nbytes=total)
-    scan.add_allocation(nodes, allocation)
-    return nbytes
+    return allocation
 
 
 def refund(history: History, scan: CellScan, nbytes: int) -> int:

@@ -172,6 +172,14 @@ def test_a_small_slice_that_pins_a_table_is_found_and_copied(notebook, name, cod
     notebook.run("assert repr(previews[0]).partition('\\n')[2] == shown")
 
 
+def test_each_index_has_its_own_size_again_after_undo(notebook):
+    shown = notebook.run("flat_index(2**14)").count
+    notebook.cells("index = flat_index(2**15)", f"%memclean index Out[{shown}]", "%memundo")
+    notebook.run(f"index.ntotal, Out[{shown}].ntotal;")
+    sizes = {name: row["retained"] / MIB for name, row in holders(notebook).items()}
+    assert sizes == pytest.approx({"index": 32, f"Out[{shown}]": 16}, rel=0.15)
+
+
 def test_parts_that_cover_a_table_are_no_finding(notebook):
     notebook.run("data = pl.select(a=pl.int_range(2**22)); parts = list(data.iter_slices(2**19)); del data")
     assert notebook.accusations() == []

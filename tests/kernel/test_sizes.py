@@ -39,6 +39,7 @@ ESTIMATED = {
     "slots": "[Slim(f'text {n}') for n in range(100_000)]",
     "a tree with cycles": "Node(None, 7)",
     "an object column": "pd.DataFrame({'text': [f'text {n}' * 9 for n in range(90_000)]}, dtype=object)",
+    "a column of lists": "pd.Series([f'some text {n}'.split() for n in range(60_000)])",
 }
 COUNTED = {
     "bytes": "os.urandom(2**24)",
