@@ -13,7 +13,7 @@ import sys
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, compress, islice
 from operator import not_
 from typing import Any, NamedTuple
@@ -43,12 +43,14 @@ class Shared(NamedTuple):
     nbytes: float  # one holder's part of it and of its contents, scaled up from the sample
 
 
-@dataclass
+@dataclass(slots=True)
 class Estimate:
+    """There is one for each node, and RAM may be nearly full, so it is kept small."""
+
     nbytes: float = 0  # what only this node holds, itself included
-    shared: list[Shared] = field(default_factory=list)
+    shared: tuple[Shared, ...] = ()
     has_buffers: bool = False  # A sample met a tensor or the like, which is not counted here.
-    classes: dict[int, type] = field(default_factory=dict)  # those in the sample that are not built in, by id
+    classes: tuple[type, ...] = ()  # those in the sample that are not built in
 
     @property
     def total(self) -> float:
@@ -94,7 +96,7 @@ class Sampler:
         self._walk, self.sample_size = walk, sample_size
         self._classes: dict[int, _Class] = {}
         self._random, self._is_seeded = random.Random(), False
-        self._estimate = Estimate()
+        self._estimate, self._shared, self._met = Estimate(), list[Shared](), dict[int, type]()
 
     def length(self, node: int) -> int:
         """How many items a container or an object array has."""
@@ -124,6 +126,8 @@ class Sampler:
             inside, with_buffers = self._contents(parts, scale, 0, _PARTS_PER_ITEM)
             share = max(with_buffers * scale, kids_with_buffers) / (length if length > SHORT else 1)
             self._estimate.nbytes = inside + size_of(obj) * max(0, 1 - share)
+        self._estimate.shared, self._estimate.classes = tuple(self._shared), tuple(self._met.values())
+        self._shared, self._met = [], {}
         return self._estimate
 
     def _contents(self, parts: list[Any], weight: float, depth: int, budget: int) -> tuple[float, int]:
@@ -146,13 +150,13 @@ class Sampler:
             share = weight / references
             nbytes = share * (-(-size_of(part) // _ALIGNMENT) * _ALIGNMENT)
             if not base and id(type(part)) not in safe_access.ATOM_IDS:
-                estimate.classes[id(type(part))] = type(part)
+                self._met[id(type(part))] = type(part)
             if has_parts and depth < _DEEPEST:
                 inner, scale = self._sample(part, max(2, budget))
                 inside, found = self._contents(inner, share * scale, depth + 1, budget // max(1, len(inner)))
                 nbytes, with_buffers = inside + (0 if found else nbytes), with_buffers + bool(found)
             if 1 < references <= _COMMON:
-                estimate.shared.append(Shared(key, references, nbytes))
+                self._shared.append(Shared(key, references, nbytes))
             else:
                 total += nbytes
         return total, with_buffers

@@ -10,6 +10,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from nbmem.devices import cuda
@@ -78,7 +79,8 @@ def _shuffle_buffer(source: Any, buffer_size: Any) -> Iterator[PlannedBuffer]:
     tf = loaded("tensorflow")
     if not is_instance(buffer_size, _OPS, "EagerTensor"):
         return  # It was made inside a `tf.function`.
-    batching = (each for each in _pipeline(source) if safe_access.type_name(each) in _BATCHING)
+    steps = takewhile(lambda each: safe_access.type_name(each) != "_UnbatchDataset", _pipeline(source))
+    batching = (each for each in steps if safe_access.type_name(each) in _BATCHING)
     batch = next((int(attribute(each, "_batch_size")) for each in batching), None)
     item_bytes = 0
     for spec in tf.nest.flatten(source.element_spec):

@@ -80,9 +80,7 @@ class CellScan:
         self.containers = set(data.containers)
         self.found_first.update(range(first, len(walk.objects)))
         # A long container of opaque objects stands for them, since they have no nodes.
-        sampled = (
-            (node, each) for node, estimate in data.estimates.items() for each in estimate.classes.values()
-        )
+        sampled = ((node, each) for node, estimate in data.estimates.items() for each in estimate.classes)
         self.opaque = libraries.opaque_nodes(walk) | {
             node for node, cls in sampled if libraries.is_opaque(cls)
         }

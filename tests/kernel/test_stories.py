@@ -109,9 +109,11 @@ def test_growth_outside_buffers_is_pointed_out_while_it_lasts(kernel):
     kernel.cells("empty[:] = 1", "many = [np.ones(100) for _ in range(10)]; full = np.ones(2**24)")
     assert kernel.report()["notes"] == []
     outcome = kernel.run("%%memtrack\ntexts = [str(n) * 20 for n in range(10**6)]")
+    assert "new in `texts` about" in outcome.text and kernel.report()["notes"] == []
+    outcome = kernel.run("%%memtrack\npandas.unseen = [str(n) * 20 for n in range(10**6)]")
     for text in (outcome.text, kernel.run("%memreport").text):
-        assert f"in cell {outcome.count}, and no tensor or array explains it. `texts` holds about" in text
+        assert f"in cell {outcome.count}, and nothing that nbmem can see explains it" in text
         assert "memray" in text
     assert kernel.accusations() == []
-    kernel.run("del texts")
+    kernel.run("del pandas.unseen")
     assert kernel.report()["notes"] == []
