@@ -168,6 +168,7 @@ class History(Unwalked):
     latest_work: deque[int] = field(default_factory=lambda: deque(maxlen=IDLE_CELLS))  # the last ticks' cells
     touched: frozenset[str] = frozenset()  # the names that the latest cell's code mentions
     overwritten: frozenset[str] = frozenset()  # those of them that it assigns without reading them first
+    rebound: frozenset[str] = frozenset()  # the names to which that cell has given a new value
     stepped_in: dict[int, int] = field(default_factory=dict)  # the last cell, by the id of an optimizer
     shown: ShownFindings = field(default_factory=ShownFindings)
     library_notes: dict[str, Any] = field(default_factory=dict)  # see `Library.unnamed_objects`

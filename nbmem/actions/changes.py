@@ -248,7 +248,11 @@ def copy_array(snapshot: Snapshot, node: int, table: int | None) -> Change | Non
         cut = Cut(edges=frozenset((p, node) for p in snapshot.heap.parents[node]), kept=frozenset(items))
         change = Change(cut, lambda: tables.unshare(snapshot.objects[table]))
     if change:
-        change.allocates = {"cpu": arrays.field(view, "nbytes")}
+        heap, nbytes = snapshot.heap, arrays.field(view, "nbytes")
+        below = heap.below([node])
+        # The copy of an object array keeps its own part of the items.
+        in_items = heap.size(n for n in below if heap.is_about([n]))
+        change.allocates = {"cpu": nbytes + in_items * nbytes // max(1, heap.size(below) - in_items)}
         change.code = partial(code.replace, snapshot, node if table is None else table, "{}.copy()".format)
     return change
 

@@ -41,6 +41,7 @@ from nbmem.heap import safe_access
 from nbmem.heap.frames import clearing_frames
 from nbmem.history import History
 from nbmem.libraries.torch.steps import Steps
+from nbmem.rules.growing import planned_too_large
 from nbmem.settings import Nbmem
 from nbmem.tracking.sampler import INTERVAL, CellSampler, Watcher
 from nbmem.wording import GIB, MIB
@@ -187,6 +188,7 @@ class Guard(Watcher):
         level, _, limits = self._read()
         if growth:
             self._check_after_cell(growth, result, level, limits)
+            self._warn_of_planned_buffers()
             self._print_messages()
         self._record(limits[0], is_running=False)
 
@@ -342,6 +344,12 @@ class Guard(Watcher):
             self._unprinted.append(
                 messages.warning_after_a_cell(limits[0], gained, growth.gained_by_workers, largest)
             )
+
+    def _warn_of_planned_buffers(self) -> None:
+        """The guard cannot stop what fills inside one native call, so it warns when that gets a name."""
+        for name in sorted(self._history.rebound) if self._settings.guard != "off" else ():
+            for _, summary, advice in planned_too_large(name, self._shell.user_ns.get(name), self._ram):
+                self._unprinted.append(f"nbmem: {summary} {advice}")
 
     def _largest_holder(self, level: int) -> Variable | None:
         with contextlib.suppress(RuntimeError), clearing_frames():  # Another thread changed something.

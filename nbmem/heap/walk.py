@@ -92,6 +92,7 @@ class Walk(Unwalked):
         self.deadline = math.inf  # by `time.monotonic`
         self.in_batches: set[int] = set()  # the ids of the members of batches
         self.skipped: set[int] = set()  # nodes that the budget did not cover
+        self.unreadable: set[int] = set()  # nodes whose reader failed, and which then count as opaque
 
         self._by_class: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
         self._edges_in: Counter[int] = Counter()
@@ -244,12 +245,15 @@ class Walk(Unwalked):
 
     def _within_budget(self, node: int, allocations: Iterable[Allocation]) -> Iterable[Allocation]:
         """A table can have a great many chunks."""
-        for allocation in allocations:
-            self.budget -= 1 + self.policy.reader_cost
-            if self.budget < 0:
-                self.skipped.add(node)
-                return
-            yield allocation
+        try:
+            for allocation in allocations:
+                self.budget -= 1 + self.policy.reader_cost
+                if self.budget < 0:
+                    self.skipped.add(node)
+                    return
+                yield allocation
+        except Exception:  # Another version of its library must not cost the user the whole report.
+            self.unreadable.add(node)
 
     def _add_allocations(self, allocations: Iterable[Allocation], kids: list[int]) -> None:
         kids += (kid for kid in dict.fromkeys(map(self.add, allocations)) if kid is not None)

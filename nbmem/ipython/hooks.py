@@ -16,7 +16,6 @@ from nbmem.devices.host.limits import nearest_that_kills
 from nbmem.ipython.user_code import Refused, TrackedCode, comment_out_memtrack, first_line
 from nbmem.oom.failure import EarlierError
 from nbmem.records import Cell, Holder, Tracked
-from nbmem.rules.growing import planned_too_large
 from nbmem.session import Session
 from nbmem.tracking.sampler import CellSampler, Watcher
 
@@ -152,7 +151,6 @@ class CellHooks:
             tracker.end_cell(session.scope(), record.seconds)
             history.cells[-1] = replace(record, _held=tracker.bytes_by_name.sizes)
             session.release_undo_leftovers()
-            self._warn_of_planned_buffers()
             if isinstance(tracked, TrackedCode):
                 tracked.run.finish(measured=record)
             elif self.summarise_every_cell and is_work:
@@ -183,14 +181,6 @@ class CellHooks:
                 for (name, device), nbytes in tracker.gains.most_common()
             )
             render.show(Tracked(record, tuple(survivors), ()))
-
-    def _warn_of_planned_buffers(self) -> None:
-        """The guard cannot stop what fills inside one native call, so it warns when that gets a name."""
-        session = self._session
-        bound = sorted(session.tracker.bound)
-        for name in bound if session.settings.guard != "off" else ():
-            for _, summary, advice in planned_too_large(name, self._shell.user_ns.get(name), session.ram):
-                print(f"nbmem: {summary} {advice}", file=sys.stderr)
 
     def _say_what_was_not_freed(self) -> None:
         session = self._session

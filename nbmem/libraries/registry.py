@@ -65,7 +65,11 @@ def opaque_nodes(walk: Walk) -> set[int]:
     opaque = {key for key, cls in classes.items() if is_opaque(cls)}
     found = set(compress(count(), map(opaque.__contains__, keys))) - readers.keys()
     found.update(walk.index[key] for key in walk.policy.known.keys() & walk.index.keys())
-    return found | {node for node, reader in readers.items() if reader.is_opaque(objects[node])}
+    return (
+        found
+        | walk.unreadable
+        | {node for node, reader in readers.items() if reader.is_opaque(objects[node])}
+    )
 
 
 def can_pickle(obj: object) -> bool | None:

@@ -49,7 +49,6 @@ class CellTracker(Unwalked):
         self.gains: Counter[NameOnDevice] = Counter()  # The cell's new bytes.
         self.unmeasured: set[str] = set()  # The names whose gain may be too low or too high.
         self.estimated: set[str] = set()  # The names whose gain is an estimate.
-        self.bound: set[str] = set()  # The names to which the cell has given a new value.
         self._last_cell: int | None = None
         self._bindings, self._tensor_count = Bindings(), _TensorCount.take()
         self._usage: dict[str, Usage] = {}
@@ -78,8 +77,8 @@ class CellTracker(Unwalked):
 
     def start_cell(self, cell: int | None) -> None:
         self.history.cell, self._last_cell = cell, cell or self._last_cell
-        self.mentions, self.gains, self.estimated, self.bound = Mentions(), Counter(), set(), set()
-        self.history.touched = self.history.overwritten = frozenset()
+        self.mentions, self.gains, self.estimated = Mentions(), Counter(), set()
+        self.history.touched = self.history.overwritten = self.history.rebound = frozenset()
         self._step_hook.install()
 
     def catch_up(self, scope: Scope) -> None:
@@ -145,7 +144,7 @@ class CellTracker(Unwalked):
         namespace, known = scope.namespace, self.history.names.keys()
         self.history.imported = (self.history.imported - mentions.first_write.keys()) | mentions.imported
         changed = self._bindings.update(scope, mentions.first_write)
-        self.bound |= changed
+        self.history.rebound |= changed
         names = self._bindings.ids.keys()
         gone = (known - names) | (known & changed)
         mentioned = names & {*changed, *mentions.first_write, *mentions.first_read}

@@ -86,6 +86,13 @@ def test_the_stop_itself_takes_little_memory_whatever_the_heap(kernel, heap):
     assert kernel.value("peak - now") < 8 * MIB
 
 
+@pytest.mark.parametrize("item", ["{'id': len(rows), 'text': os.urandom(900).hex()}", "os.urandom(2**20)"])
+def test_python_data_that_fills_ram_is_named_by_the_error_and_by_its_explanation(kernel, item):
+    limit(kernel)
+    outcome = kernel.run(f"while True: rows.append({item})", raises=True)
+    assert "rows is growing" in outcome.error and "Results are piling up: `rows`" in outcome.text
+
+
 def test_a_variable_too_deep_to_weigh_is_still_mentioned(kernel):
     limit(kernel)
     error = kernel.run(

@@ -201,6 +201,14 @@ def test_unusual_columns_and_arrays_can_be_read(notebook):
     assert {"frames", "tables", "tensors", "arrays", "pictures"} <= holders(notebook).keys()
 
 
+def test_an_object_that_its_reader_cannot_read_is_measured(notebook):
+    notebook.run("from nbmem.libraries import pillow; widths = pillow._BYTES_PER_PIXEL")
+    notebook.cells("pillow._BYTES_PER_PIXEL = None", "picture = Image.new('RGB', (4096, 4096), 'red')")
+    row = holders(notebook)["picture"]
+    notebook.run("pillow._BYTES_PER_PIXEL = widths")
+    assert row["about"] and row["retained"] == pytest.approx(64 * MIB, rel=0.25)
+
+
 def test_a_mapped_dataset_takes_no_ram(notebook):
     notebook.run("datasets.Dataset.from_dict({'a': texts(160_000)}).save_to_disk('saved')")
     notebook.run("data = datasets.load_from_disk('saved')")

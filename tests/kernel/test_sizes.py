@@ -137,6 +137,12 @@ def test_memwhy_finds_a_deleted_list(notebook, keep, holder):
     assert [holder in each["paths"][0] for each in findings] == [True]
 
 
+def test_a_copy_of_a_slice_of_text_keeps_its_own_items(notebook):
+    notebook.run("part = np.array([f'text {n}' * 20 for n in range(90_000)], object)[:36_000]")
+    (finding,) = notebook.accusations()
+    assert finding["bytes"] == pytest.approx(freed_by(notebook, finding["fix"]), rel=0.1)
+
+
 def test_a_deleted_list_in_a_cycle_is_garbage(notebook):
     notebook.cells(f"data = {RECORDS}; data.append(data); gc.collect(1);", "del data")
     assert [each["kind"] for each in notebook.accusations()] == ["garbage"]
