@@ -36,6 +36,7 @@ UNTRACKED_RAM_STEP = 16 * MIB  # Smaller changes in RAM are mostly the allocator
 UNEXPLAINED_SHARE = 1 / 4  # With this much unexplained, beside what was found, "no leaks" would mislead.
 LEAST_MEASURED = 8 * MIB  # Less growth than this is not charged to a native object.
 ESTIMATE_ERROR = 1 / 4  # The scan after a cell takes few samples, so its estimates may be this far off.
+IMPORT_ERROR = 1 / 10  # Imports are measured by samples, which may miss this much of them.
 RAM_PER_IMPORT = 512 * KIB  # Imports take less than this for each module, on average.
 RAM_PER_EARLIER_IMPORT = 192 * KIB  # This is typical, and stands in for imports that nbmem did not see.
 RAM_NOISE_FACTOR = 4  # The resident size wanders, so `%memtrack on` waits for this many times the threshold.

@@ -112,11 +112,13 @@ class CellTracker(Unwalked):
         meter, history = self._untracked, self.history
         if meter is None:
             return
+        imported = meter.imported
         change = meter.after_cell(cell, seconds, self.bytes_by_name.in_ram, growth)
         history.in_imports = self._at_load + meter.imported
         doubtful, self._doubtful = self._doubtful, 0
         if change is None:
             return
+        doubtful += int(thresholds.IMPORT_ERROR * (meter.imported - imported))
         unexplained, charged = change.gained - change.in_buffers, 0
         if scan and unexplained - doubtful >= thresholds.LEAST_MEASURED:
             charged = opaque.charge(history, scan, unexplained - doubtful, cell)

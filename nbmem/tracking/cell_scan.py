@@ -7,7 +7,7 @@ import traceback
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import compress
 from operator import attrgetter, not_
 
@@ -65,7 +65,8 @@ class CellScan:
         walk.drain()
         self._add_python_data(history)
         self.opaque_before = set[int]().union(*(each.value.opaque for each in history.names.values()))
-        self._below = {name: reach([node], walk.kids) for name, node in nodes.items() if node is not None}
+        self.roots = {name: node for name, node in nodes.items() if node is not None}
+        self._below = {name: reach([node], walk.kids) for name, node in self.roots.items()}
         keys = _left_behind(scope) if self.opaque else ()
         self.left_behind = {walk.index[key] for key in keys if key in walk.index}
         self.extents = dict(walk.extents)
@@ -87,12 +88,6 @@ class CellScan:
         self.has_skipped_buffers = any(
             node not in data.estimates or data.estimates[node].has_buffers for node in walk.skipped
         )
-
-    def below(self, nodes: Iterable[int]) -> set[int]:
-        return reach(nodes, self.walk.kids)
-
-    def below_names(self, names: Iterable[str]) -> set[int]:
-        return set[int]().union(*map(self._below.__getitem__, names))
 
     def add_allocation(self, parents: Collection[int], allocation: Allocation) -> None:
         """Add it, or note its new size."""

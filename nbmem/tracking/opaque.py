@@ -7,7 +7,10 @@ promises that memory if all of them die.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from nbmem.heap import Allocation, Extent, no_address
+from nbmem.heap.walk import reach
 from nbmem.history import History
 from nbmem.tracking.cell_scan import CellScan
 
@@ -58,11 +61,17 @@ def _holders(history: History, allocation: Allocation) -> set[int]:
 def _candidates(history: History, scan: CellScan) -> set[int]:
     if scan.has_skipped_buffers:
         return set()
-    named = scan.opaque & scan.below_names(scan.extents_of.keys() - history.imported)
-    if made := {node for node in named if id(scan.walk.objects[node]) not in scan.opaque_before}:
-        # A new cursor may only have filled the old connection that it holds.
-        return scan.opaque & scan.below(made)
+    walk = scan.walk
+    # The insides of an object whose memory is counted have no more of it.
+    counted = {n for n, reader in walk.readers.items() if reader.items(walk.objects[n]) is None} - scan.opaque
+
+    def inside(nodes: Iterable[int]) -> set[int]:
+        return scan.opaque & reach(nodes, walk.kids, avoid=counted)
+
+    named = inside(node for name, node in scan.roots.items() if name not in history.imported)
+    if made := {node for node in named if id(walk.objects[node]) not in scan.opaque_before}:
+        return inside(made)  # A new cursor may only have filled the old connection that it holds.
     # A model's operators keep caches and scratch space, which is no fault of the tokenizer beside it.
     if any(history.names[name].value.has_model for name in scan.used & history.names.keys()):
         return set()
-    return named | (scan.opaque & scan.below(scan.left_behind))
+    return named | inside(scan.left_behind)

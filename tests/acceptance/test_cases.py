@@ -10,7 +10,12 @@ CASES = sorted((Path(__file__).parent / "cases").glob("*.py"))
 LIBRARIES = sorted((Path(__file__).parent / "libraries").glob("*.py"))
 MODULES = {"pillow": "PIL", "scikit-learn": "sklearn", "tensorflow-cpu": "tensorflow"}
 HEALTHY = sorted((Path(__file__).parent / "healthy").glob("*.py"))
-NO_BUTTON = {"abandoned_prefetch_thread", "atexit_handler_keeps_engine", "widget_callback_keeps_old_volume"}
+NO_BUTTON = {
+    "abandoned_prefetch_thread",
+    "atexit_handler_keeps_engine",
+    "widget_callback_keeps_old_volume",
+    "keras_history_keeps_deleted_model",
+}
 pytestmark = needs_glibc
 
 

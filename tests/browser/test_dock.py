@@ -69,7 +69,7 @@ def test_it_opens_once_survives_a_reload_and_clears_on_restart(open_tab, front_e
     expect(tab.page.locator(".nbmem-panel")).to_have_count(0)
     expect(tab.dock).to_contain_text("Run %mempanel")
     tab.run(START)
-    expect(tab.panel).to_contain_text("No tensors or arrays yet")
+    expect(tab.panel).to_contain_text("No variable holds much yet")
     tab.run("%mempanel off")
     expect(tab.dock.get_by_text("Run %mempanel")).to_be_visible()
 

@@ -53,7 +53,7 @@ def test_an_action_that_loses_something_needs_confirming(notebook, panel):
 
 def test_a_double_click_on_undo_takes_back_one_cleanup(notebook, panel):
     notebook.cells("a = mib(1); b = mib(2)", "%memclean a", "%memclean b")
-    panel.expect("No tensors or arrays yet")
+    panel.expect("No variable holds much yet")
     undo = panel.click("Undo")
     panel.until(lambda: panel.rows("holder"))
     panel.click(undo, after=0.15)
@@ -126,7 +126,7 @@ def test_it_holds_nothing_and_says_nothing_while_idle(notebook, panel):
     why = panel.click("Show what holds data")
     panel.expect("is held by data")
     assert notebook.run("del data; print(watch() is None)").stdout == "True\n"
-    panel.expect("No tensors or arrays yet")
+    panel.expect("No variable holds much yet")
     panel.until(lambda: why not in panel.states)
     panel.listen(0.5)
     heard = panel.messages

@@ -180,7 +180,7 @@ def test_a_late_undo_cannot_take_back_a_newer_cleanup(notebook, panel):
     notebook.cells("a = mib(1); b = mib(2)", "%memclean a")
     undo = panel.find("Undo")
     notebook.run("%memclean b")
-    panel.expect("No tensors or arrays yet")
+    panel.expect("No variable holds much yet")
     panel.click(undo)
     panel.expect("Nothing was undone")
     assert not defined(notebook, "a", "b")
@@ -188,7 +188,7 @@ def test_a_late_undo_cannot_take_back_a_newer_cleanup(notebook, panel):
 
 def test_undo_clicked_twice_during_a_cell_takes_back_one_cleanup(notebook, panel):
     notebook.cells("a = mib(1); b = mib(2)", "%memclean a", "%memclean b")
-    panel.expect("No tensors or arrays yet")
+    panel.expect("No variable holds much yet")
     undo = panel.find("Undo")
     with panel.during_cell():
         panel.click(undo)

@@ -1,5 +1,6 @@
 # title = "Clean a table with pandas and NumPy, then fit a network on it"
-# needs = ["pandas"]
+# needs = ["pandas", "pyarrow"]
+# leaks = ["output-history"]
 # %%
 import gc
 
