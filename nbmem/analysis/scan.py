@@ -128,9 +128,10 @@ def walk_forward(
     if subject is not None:
         walk.discount(subject, purpose.own_references)
     _add_dropped_values(walk, history)
-    PythonData(walk, history.births.estimated, _SAMPLES, _MOST_SAMPLES_EACH).attach_by_holders(
-        history.births.age
-    )
+    if not walk.skipped:  # Otherwise there is no time or room left, and the holders get rougher estimates.
+        data = PythonData(walk, history.births.estimated, _SAMPLES, _MOST_SAMPLES_EACH)
+        data.attach_by_holders(history.births.age)
+        del data
     for library in libraries.imported():
         walk.add_all(library.unnamed_objects(walk, history.library_notes))
         walk.drain()

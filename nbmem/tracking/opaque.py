@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from nbmem.heap import Allocation, Extent, no_address
 from nbmem.heap.walk import reach
 from nbmem.history import History
+from nbmem.libraries import registry as libraries
 from nbmem.tracking.cell_scan import CellScan
 
 
@@ -64,6 +65,7 @@ def _candidates(history: History, scan: CellScan) -> set[int]:
     walk = scan.walk
     # The insides of an object whose memory is counted have no more of it.
     counted = {n for n, reader in walk.readers.items() if reader.items(walk.objects[n]) is None} - scan.opaque
+    counted.update(node for node, obj in enumerate(walk.objects) if libraries.can_pickle(obj))
 
     def inside(nodes: Iterable[int]) -> set[int]:
         return scan.opaque & reach(nodes, walk.kids, avoid=counted)

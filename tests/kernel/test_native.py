@@ -48,7 +48,7 @@ def test_its_size_follows_what_cells_do_to_it(databases):
     assert sizes(databases) == {"first": close_to(60), "second": close_to(20), "data": 30}
     databases.cells("gc.disable()", *["second = new(20)"] * 3, "del second; second = new(30)")
     assert sizes(databases)["<garbage>"] == close_to(80)  # Each connection is in a cycle.
-    databases.cells("gc.enable(); gc.collect();", "%memreport", "first.close()")
+    databases.cells("gc.enable(); gc.collect();", "%memreport", "first.total_changes;", "first.close()")
     assert {name: size for name, size in sizes(databases).items() if size > 4} == {
         "second": close_to(30),
         "data": 30,
