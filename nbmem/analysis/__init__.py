@@ -93,7 +93,10 @@ class Snapshot:
         """The native objects with memory that undo is known to be unable to save."""
         heap, objects = self.heap, self.objects
         with_readers = (node for node, reader in heap.readers.items() if reader.has_allocations)
-        natives = self.opaque.union(with_readers) & heap.masks.keys()
+        sized = (
+            n for n in self.opaque if n in heap.readers or id(objects[n]) in self.history.births.measured
+        )
+        natives = {*sized, *with_readers} & heap.masks.keys()
 
         def can_be_saved(node: int) -> bool:
             if node in self.workers:  # A loader with persistent workers starts new ones when it needs them.
