@@ -107,9 +107,8 @@ class Births:
         self.span: Span = (None, None)  # the span given to whatever is first seen now
         self.all_dated_in: int | None = None  # the cell of the last snapshot that saw every buffer
         self.estimated: dict[int, Allocation] = {}  # by the id of a container; see `heap.python_data`
-        self.measured: dict[
-            int, list[Allocation]
-        ] = {}  # by the id of an opaque object; see `tracking.opaque`
+        # By the id of an opaque object; see `tracking.opaque`.
+        self.measured: dict[int, list[Allocation]] = {}
 
     def stamp(self, obj: object, extent: Extent, span: Span | None) -> Birth:
         address, nbytes, watchable = extent.address, extent.nbytes, extent.watchable

@@ -113,7 +113,7 @@ class SizeEstimator:
             self._to_sample.append(obj)
             self._measured.add(id(obj))
             self._walk.budget -= 2 * _SAMPLE_SIZE
-            if _base(obj) is None:
+            if container_base(type(obj)) is None:
                 self._new_python_bytes += arrays.field(obj, "nbytes")
                 return None  # The walk then skips the array, whose reader would list every item.
             return []
@@ -166,18 +166,13 @@ def parts(
 
 def length(obj: object) -> int | None:
     """How many items a built-in container has."""
-    base = _base(obj)
+    base = container_base(type(obj))
     return base and int(base.__len__(obj))
 
 
 def any_length(obj: object) -> int:
     """Like `length`, but for the libraries' data too."""
     return length(obj) or libraries.first(each.length(obj) for each in libraries.imported()) or 0
-
-
-def _base(obj: object) -> Any:
-    """The built-in container class that `obj` is an instance of, or None."""
-    return container_base(type(obj))
 
 
 def _item_count(obj: object) -> int:
@@ -189,7 +184,7 @@ def _item_count(obj: object) -> int:
 
 
 def _sample(container: Any, count: int) -> list[Any]:
-    base, step = _base(container), max(1, count // _SAMPLE_SIZE)
+    base, step = container_base(type(container)), max(1, count // _SAMPLE_SIZE)
     if base is None:
         return list(arrays.plain(container).flat[::step])
     if base in (list, tuple):
@@ -208,6 +203,6 @@ def _members(obj: object) -> Iterator[tuple[str, Any]]:
     elif type(obj) is types.GeneratorType and obj.gi_frame and not obj.gi_running:
         variables = frames.local_variables(obj.gi_frame).items()
         yield from ((f".gi_frame.f_locals[{name!r}]", value) for name, value in variables)
-    elif _base(obj) is None and not safe_access.is_a(obj, (type, types.ModuleType)):
+    elif container_base(type(obj)) is None and not safe_access.is_a(obj, (type, types.ModuleType)):
         pairs = list(islice(dict.items(safe_access.instance_vars(obj)), _MOST_ATTRIBUTES))
         yield from ((slots.attribute_step(name), value) for name, value in pairs)

@@ -7,6 +7,7 @@ import time
 import types
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 from nbmem.heap import Allocation, Entry, Kind, Owner, Reader, frames, gc_queries, safe_access
@@ -38,9 +39,15 @@ class Scope:
     measured: dict[int, list[Allocation]]  # see `Births.measured`
 
     @classmethod
-    def of(cls, shell: Any, *rest: Any) -> Scope:
+    def of(
+        cls,
+        shell: Any,
+        kept_for_undo: list[Entry],
+        in_flight: dict[str, Any],
+        measured: dict[int, list[Allocation]],
+    ) -> Scope:
         """The notebook, or in a script the module and function that called nbmem."""
-        caller = frames.caller()
+        caller, rest = frames.caller(), (kept_for_undo, in_flight, measured)
         if shell is None:
             return cls(None, caller.f_globals if caller else {}, caller, *rest)
         in_notebook = caller is not None and caller.f_globals is shell.user_global_ns
@@ -78,7 +85,8 @@ class Scope:
 
     def policy(self, is_cleanup: bool = False, **options: Any) -> Policy:
         """A cleanup takes no short cuts, since it must know of each object whether it dies."""
-        modules = (each for each in list(sys.modules.values()) if safe_access.is_a(each, types.ModuleType))
+        loaded = list(sys.modules.values())  # There are thousands, and every cell waits for this.
+        modules = compress(loaded, map(issubclass, map(type, loaded), repeat(types.ModuleType)))
         stops = {*self.namespaces(), *map(id, map(safe_access.module_vars, modules))}
         stops.update(map(id, (sys.modules, safe_access.unlistable(), self.in_flight)))
         stops.update(id(frame) for _, frame in frames.running())

@@ -33,7 +33,9 @@ class UntrackedRamMeter:
     def __init__(self, in_buffers: int, seconds: float = 0) -> None:
         self._levels = _read_levels(in_buffers, seconds)
         self._sample, self._while_importing = (self._levels.anonymous, len(sys.modules), False), 0
-        self.imported = 0  # what imports have taken since the start
+        # What the interpreter and imports have taken. Earlier imports were not seen, so they are estimated.
+        in_use = self._levels.in_use[0] if self._levels.in_use else self._levels.anonymous
+        self.imported = min(thresholds.RAM_PER_EARLIER_IMPORT * len(sys.modules), max(0, in_use - in_buffers))
 
     def sample(self) -> None:
         """Call it often while code runs. Growth between two calls is an import's if one was under way."""

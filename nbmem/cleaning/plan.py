@@ -283,8 +283,8 @@ def _keep_what_cannot_be_saved(plan: Plan, snapshot: Snapshot) -> None:
     heap, to_write = snapshot.heap, plan.saved & plan.dying
     if not snapshot.skipped.isdisjoint(to_write):
         raise CannotSave(_TOO_MANY)
-    for node in sorted(snapshot.unsaveable & to_write):
-        raise CannotSave(f"{snapshot.paths.to(node)} cannot be saved for undo")
+    if unsaveable := snapshot.unsaveable & to_write:
+        raise CannotSave(f"{snapshot.paths.to(min(unsaveable))} cannot be saved for undo")
     classes = {node for node in to_write if safe_access.is_a(heap.objects[node], type)}
     if classes:
         plan.dying = heap.dead_after(plan.cut(kept=classes))

@@ -13,7 +13,8 @@ from __future__ import annotations
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, filterfalse, islice
+from itertools import chain, compress, count, filterfalse, islice
+from operator import not_
 
 from nbmem.heap import Allocation, Extent, checkpoint, no_address
 from nbmem.heap.graph import components
@@ -36,10 +37,7 @@ class PythonData:
     def __init__(self, walk: Walk, known: dict[int, Allocation], samples: int, most_each: int) -> None:
         self._walk, self._known, self._sampler = walk, known, Sampler(walk, most_each)
         nodes = range(len(walk.kids))
-        self._lengths = [
-            len(obj) if id(type(obj)) in CONTAINER_TYPES else self._sampler.length(node)
-            for node, obj in enumerate(walk.objects)
-        ]
+        self._lengths = self._sampler.lengths()
         long = sum(length > SHORT for length in self._lengths)
         self._sampler.sample_size = max(_FEWEST_SAMPLES, min(most_each, samples // max(1, long)))
         self.estimates: dict[int, Estimate] = {}
@@ -56,24 +54,24 @@ class PythonData:
         objects, readers, estimates = walk.objects, walk.readers, self.estimates
         summed, in_buffers = [0.0] * len(lengths), [0] * len(lengths)
         with_buffers = set(readers)
-        empty = {n for n, obj in enumerate(objects) if not lengths[n] and id(type(obj)) in CONTAINER_TYPES}
+        empty = {n for n in compress(count(), map(not_, lengths)) if id(type(objects[n])) in CONTAINER_TYPES}
         for node, extent in walk.extents.items():
             in_buffers[node] = extent.nbytes
         # Every cell waits for this loop, so it makes few calls.
         for node in filterfalse(empty.__contains__, reversed(range(len(lengths)))):
             if not node % 1024:
                 checkpoint()
-            nbytes = summed[node]
+            nbytes, length, kids = summed[node], lengths[node], walk.kids[node]
+            if 0 < length <= SHORT and len(with_buffers.intersection(kids)) == length:
+                with_buffers.add(node)  # Like a module's table of parameters, it has nothing else.
             # Sampling every short node that the walk had no time for would take as long as walking it.
-            if lengths[node] > SHORT or (node not in walk.skipped and (lengths[node] or node not in readers)):
-                kids = len(with_buffers.intersection(walk.kids[node]))
-                estimates[node] = estimate = self._sampler.measure(node, lengths[node], kids)
-                if kids:
+            elif length > SHORT or (node not in walk.skipped and (length or node not in readers)):
+                tracked = len(with_buffers.intersection(kids))
+                estimates[node] = estimate = self._sampler.measure(node, length, tracked)
+                if tracked:
                     with_buffers.add(node)
                 else:  # A module's dozen empty tables are not counted.
-                    estimate.nbytes += sum(
-                        sys.getsizeof(objects[n]) for n in empty.intersection(walk.kids[node])
-                    )
+                    estimate.nbytes += sum(sys.getsizeof(objects[n]) for n in empty.intersection(kids))
                 nbytes += estimate.total
             if nbytes >= _NEVER_MINOR or (nbytes >= LEAST and _MINOR * nbytes >= in_buffers[node]):
                 self.containers[node], nbytes = nbytes, 0
@@ -143,8 +141,8 @@ class PythonData:
             nodes = [holders[at] for at in _bits(mask >> 1)]
             oldest = min((self._lasting(node) for node in nodes if node in self.containers), key=age)
             extent = oldest.extent._replace(nbytes=int(nbytes), certain=not mask & _UNSEEN_HOLDER)
-            count = max(1, self._lengths[nodes[0]]) if len(nodes) == 1 else 1
-            walk.add_allocation(nodes, Allocation(NOUN, extent, count, dated_by=(oldest, oldest.extent)))
+            items = max(1, self._lengths[nodes[0]]) if len(nodes) == 1 else 1
+            walk.add_allocation(nodes, Allocation(NOUN, extent, items, dated_by=(oldest, oldest.extent)))
 
     def _lasting(self, node: int) -> Allocation:
         """The scan after a cell may have stopped further up, and given the allocation to that node."""

@@ -98,13 +98,18 @@ class Sampler:
         self._random, self._is_seeded = random.Random(), False
         self._estimate, self._shared, self._met = Estimate(), list[Shared](), dict[int, type]()
 
-    def length(self, node: int) -> int:
-        """How many items a container or an object array has."""
-        obj, reader = self._walk.objects[node], self._walk.readers.get(node)
-        if reader:
-            return 0 if (items := reader.items(obj)) is None else len(items)
-        base = self._class(type(obj)).base
-        return int(base.__len__(obj)) if base else 0
+    def lengths(self) -> list[int]:
+        """How many items each node has, if it is a container or an object array."""
+        objects = self._walk.objects
+        keys = list(map(id, map(type, objects)))
+        classes = dict(zip(keys, map(type, objects), strict=True))
+        bases = {key: base for key, cls in classes.items() if (base := self._class(cls).base)}
+        found = [
+            bases[key].__len__(obj) if key in bases else 0 for key, obj in zip(keys, objects, strict=True)
+        ]
+        for node, reader in self._walk.readers.items():
+            found[node] = 0 if (items := reader.items(objects[node])) is None else len(items)
+        return found
 
     def measure(self, node: int, length: int, kids_with_buffers: int) -> Estimate:
         """The objects that only keep track of buffers are not counted, so that a model's size stays exact."""
@@ -116,10 +121,14 @@ class Sampler:
             self._estimate.nbytes = self._contents(parts, scale, 0, _PARTS_PER_ITEM)[0]
         elif kids_with_buffers and length <= SHORT:
             # A model has thousands of these, and what they hold beside nodes is nearly all constants.
-            parts = gc.get_referents(obj)
             index = self._walk.index
-            parts = [each for each in parts if id(each) not in index and sys.getrefcount(each) < _COMMON]
-            parts = [each for each in parts if id(type(each)) not in CONTAINER_TYPES or each]
+            parts = [
+                each
+                for each in gc.get_referents(obj)
+                if sys.getrefcount(each) < _COMMON
+                and id(each) not in index
+                and (id(type(each)) not in CONTAINER_TYPES or each)
+            ]
             self._estimate.nbytes = self._contents(parts, 1, 0, _PARTS_PER_ITEM)[0] if parts else 0
         elif size_of := self._class(type(obj)).size_of:
             parts, scale = self._sample(obj, most)

@@ -38,6 +38,8 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
         "other processes": device.other_processes,
     }
     labels = {"workspace": "cuBLAS workspace", "context": f"{device.name.partition(':')[0].upper()} context"}
+    if device.name == "cpu":
+        labels["libraries"] = "libraries (estimated)"
     parts = [Part(labels.get(kind, kind), nbytes, kind) for kind, nbytes in amounts.items() if nbytes]
     whole = sum(part.nbytes for part in parts)
     return DeviceBar(

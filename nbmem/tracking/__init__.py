@@ -9,6 +9,7 @@ loaded. Meanwhile `sampler` follows the change and the peak on a thread.
 from __future__ import annotations
 
 import gc
+import math
 import re
 import sys
 import types
@@ -23,11 +24,11 @@ from nbmem.analysis.scan import BYTES_PER_REFERENCE, Scope, find_measured
 from nbmem.analysis.untracked_ram import UntrackedRamMeter
 from nbmem.devices import Usage
 from nbmem.devices import registry as backends
-from nbmem.devices.host import malloc, process
+from nbmem.devices.host import malloc
 from nbmem.devices.host.limits import Ram
 from nbmem.heap import Unwalked, gc_queries, safe_access
 from nbmem.heap.walk import Walk
-from nbmem.history import History, NamedValue, RamChange
+from nbmem.history import History, NamedValue
 from nbmem.libraries import ipython
 from nbmem.libraries.ipython import UNDERSCORES
 from nbmem.libraries.registry import reading_the_heap
@@ -53,8 +54,8 @@ class CellTracker(Unwalked):
         self._bindings, self._tensor_count = Bindings(), _TensorCount.take()
         self._usage: dict[str, Usage] = {}
         self._untracked: UntrackedRamMeter | None = None
-        self._at_load = 0  # what the interpreter and imports had taken by then
-        self._doubtful = 0  # how much of the RAM that will seem unexplained at the next reading may not be
+        # The next reading of unexplained RAM may be this far off, so that much is charged to no object.
+        self._margin = 0.0
         self._step_hook = StepHook("post", history.note_step)
 
     def close(self) -> None:
@@ -64,11 +65,8 @@ class CellTracker(Unwalked):
         """Record the buffers that exist already, as made in no known cell."""
         self._growth(0)
         self._update(scope, Mentions(), None)
-        self._untracked, self._doubtful = UntrackedRamMeter(self.bytes_by_name.in_ram), 0
-        likely = thresholds.RAM_PER_EARLIER_IMPORT * len(sys.modules)
-        self.history.in_imports = self._at_load = min(
-            likely, max(0, process.anonymous() - self.bytes_by_name.in_ram)
-        )
+        self._untracked, self._margin = UntrackedRamMeter(self.bytes_by_name.in_ram, math.inf), 0
+        self.history.in_imports = self._untracked.imported
 
     def sample(self) -> None:
         """Call it often while a cell runs."""
@@ -101,7 +99,7 @@ class CellTracker(Unwalked):
 
     def note_undo(self, measured: list[tuple[object, int]]) -> None:
         """What comes back may have no name, so this cell's growth says nothing about any one object."""
-        self._doubtful = sys.maxsize
+        self._margin = math.inf
         for obj, nbytes in measured if self._untracked else ():
             opaque.add_size(self.history, {id(obj)}, nbytes, "measured before undo")
 
@@ -114,24 +112,23 @@ class CellTracker(Unwalked):
             return
         imported = meter.imported
         change = meter.after_cell(cell, seconds, self.bytes_by_name.in_ram, growth)
-        history.in_imports = self._at_load + meter.imported
-        doubtful, self._doubtful = self._doubtful, 0
+        history.in_imports = meter.imported
+        margin, self._margin = self._margin + thresholds.IMPORT_ERROR * (meter.imported - imported), 0
         if change is None:
             return
-        doubtful += int(thresholds.IMPORT_ERROR * (meter.imported - imported))
-        unexplained, charged = change.gained - change.in_buffers, 0
-        if scan and unexplained - doubtful >= thresholds.LEAST_MEASURED:
-            charged = opaque.charge(history, scan, unexplained - doubtful, cell)
-        elif scan and -max(unexplained + doubtful, change.gained) >= thresholds.LEAST_MEASURED:
-            charged = -opaque.refund(history, scan, -max(unexplained, change.gained))
+        charged = opaque.account_for(history, scan, change, margin) if scan else 0
         if scan and charged:
             meter.explain(charged)
-            self._note_gains(scan, self._date_new_buffers(scan, set(), cell))
-            self.bytes_by_name.update(scan, ())
-            record_names(history, self.bytes_by_name, scan, (), cell)
-            self.bytes_by_name.recount()
-        if abs(unexplained - charged) >= thresholds.LEAST_MEASURED:
-            history.ram_changes.append(RamChange(cell, change.gained, change.in_buffers + charged))
+            self._record_measured(scan, cell)
+        if abs(change.gained - change.in_buffers - charged) >= thresholds.LEAST_MEASURED:
+            history.ram_changes.append(change._replace(in_buffers=change.in_buffers + charged))
+
+    def _record_measured(self, scan: CellScan, cell: int | None) -> None:
+        """A measured size is what is left once all else is recorded, so it takes a second pass."""
+        self._note_gains(scan, self._date_new_buffers(scan, set(), cell))
+        self.bytes_by_name.update(scan, ())
+        record_names(self.history, self.bytes_by_name, scan, (), cell)
+        self.bytes_by_name.recount()
 
     def _growth(self, cell_seconds: float) -> int:
         """How much more is in use than at the last call, on all devices together."""
@@ -192,7 +189,7 @@ class CellTracker(Unwalked):
     def _record(self, scope: Scope, scan: CellScan, gone: set[str], growth: int, cell: int | None) -> None:
         history, walk, freed = self.history, scan.walk, self.bytes_by_name.drop_freed()
         # Nothing reported the death of these, so their memory may have gone in an earlier cell.
-        self._doubtful += sum(each.nbytes for each in freed if each.watch is None)
+        self._margin += sum(each.nbytes for each in freed if each.watch is None)
         undated = (node for node in scan.found_first if id(walk.objects[node]) not in history.births.stamps)
         found = sum(walk.extents[node].nbytes for node in undated)
         is_explained = growth + sum(each.nbytes for each in freed) - found < thresholds.CELL_NOISE
@@ -207,9 +204,8 @@ class CellTracker(Unwalked):
         self._forget_lost_arrays(scope, walk, old.values())
         self.bytes_by_name.recount()
         unexplained = growth - sum(new.values())
-        self._doubtful += int(
-            thresholds.ESTIMATE_ERROR * sum(n for node, n in new.items() if walk.extents[node].about)
-        )
+        estimated = sum(nbytes for node, nbytes in new.items() if walk.extents[node].about)
+        self._margin += thresholds.ESTIMATE_ERROR * estimated
         new_storages = sum(walk.extents[node].watchable for node in new)
         freed_storages = sum(each.watch is not None for each in freed)
         self._date_unnamed_tensors(walk, unexplained, new_storages - freed_storages, cell)
@@ -256,7 +252,7 @@ class CellTracker(Unwalked):
         _add_unnamed_tensors(walk, unexplained, births.stamps, has_promoted)
         for node, extent in walk.extents.items():
             if extent.watchable and id(walk.objects[node]) not in births.stamps:
-                self._doubtful += extent.nbytes
+                self._margin += extent.nbytes
                 births.stamp(walk.objects[node], extent, span=(cell, cell))
 
     def _forget_replaced_arrays(self, scan: CellScan, cell: int | None) -> None:

@@ -9,14 +9,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from nbmem import thresholds
 from nbmem.heap import Allocation, Extent, no_address
-from nbmem.heap.walk import reach
-from nbmem.history import History
+from nbmem.heap.walk import invert, reach
+from nbmem.history import History, RamChange
 from nbmem.libraries import registry as libraries
 from nbmem.tracking.cell_scan import CellScan
 
 
-def charge(history: History, scan: CellScan, nbytes: int, cell: int | None) -> int:
+def account_for(history: History, scan: CellScan, change: RamChange, margin: float) -> int:
+    """Put a cell's unexplained change in RAM down to opaque objects. Returns how much of it they took."""
+    unexplained = change.gained - change.in_buffers
+    if unexplained - margin >= thresholds.LEAST_MEASURED:
+        return _charge(history, scan, int(unexplained - margin), change.cell)
+    if -max(unexplained + margin, change.gained) >= thresholds.LEAST_MEASURED:
+        return -_refund(history, scan, -max(unexplained, change.gained))
+    return 0
+
+
+def _charge(history: History, scan: CellScan, nbytes: int, cell: int | None) -> int:
     """Add `nbytes` to the graph of `scan`. Returns how much found an object."""
     if not (nodes := _candidates(history, scan)):
         return 0
@@ -39,7 +50,7 @@ def add_size(history: History, keys: set[int], nbytes: int, noun: str) -> Alloca
     return allocation
 
 
-def refund(history: History, scan: CellScan, nbytes: int) -> int:
+def _refund(history: History, scan: CellScan, nbytes: int) -> int:
     """RAM has fallen, as after `index.reset()`. Returns how much came off the objects that the cell used."""
     walk, measured, left = scan.walk, history.births.measured, nbytes
     with_names = set[int]().union(*(each.value.opaque for each in history.names.values()))
@@ -60,12 +71,14 @@ def _holders(history: History, allocation: Allocation) -> set[int]:
 
 
 def _candidates(history: History, scan: CellScan) -> set[int]:
-    if scan.has_skipped_buffers:
+    if scan.has_skipped_buffers or not scan.opaque:
         return set()
     walk = scan.walk
     # The insides of an object whose memory is counted have no more of it.
     counted = {n for n, reader in walk.readers.items() if reader.items(walk.objects[n]) is None} - scan.opaque
     counted.update(node for node, obj in enumerate(walk.objects) if libraries.can_pickle(obj))
+    if walk.unreadable:
+        counted -= reach(walk.unreadable, invert(walk.kids))
 
     def inside(nodes: Iterable[int]) -> set[int]:
         return scan.opaque & reach(nodes, walk.kids, avoid=counted)

@@ -66,6 +66,33 @@ def test_what_nvml_hides_is_unknown_with_a_reason(simulate):
     assert "nvidia-ml-py" in seen()
 
 
+def test_another_librarys_pool_is_not_called_a_context(simulate):
+    """cudasim cannot run JAX or TensorFlow, so a small library reports its arrays as theirs do."""
+    kernel = simulate()
+    kernel.run("""
+        from nbmem.heap import Extent, Reader
+        from nbmem.libraries import Library, registry
+        class Array: pass
+        class ArrayReader(Reader):
+            def extent(self, obj): return Extent("cuda:0", pool.value, 40 * 2**20, own=True, pool="Arrays")
+        class Arrays(Library):
+            module = "builtins"
+            def reader_for(self, cls): return ArrayReader() if cls is Array else None
+        x, pool = mib(100), ctypes.c_void_p()
+        sim.cudaMalloc(ctypes.byref(pool), ctypes.c_size_t(256 * 2**20))
+        registry.LIBRARIES.append(Arrays())
+    """)
+    kernel.run("array = Array()")
+    report = kernel.report()
+    device = report["devices"]["cuda:0"]
+    assert [device[name] / MIB for name in ("used", "live", "libraries")] == [656, 140, 516]
+    assert device["context"] is None and "Arrays" in report["unknown"]["cuda:0"]["context"]
+    assert [(row["name"], row["device"]) for row in report["holders"]] == [
+        ("x", "cuda:0"),
+        ("array", "cuda:0"),
+    ]
+
+
 def test_no_visible_gpu(simulate):
     kernel = simulate(CUDA_VISIBLE_DEVICES="")
     kernel.cells("assert not torch.cuda.is_available()", EVERYTHING)

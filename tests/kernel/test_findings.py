@@ -409,6 +409,10 @@ HEALTHY = {
         "ensemble = [Net() for _ in range(4)]",
         *["sum(net(batch[:1]).item() for net in ensemble);"] * 3,
     ],
+    "splits of a dataset, each made in its own cell": [
+        "splits = {}",
+        *(f"splits[{name!r}] = [mib(1) for _ in range(4)]" for name in ("train", "valid", "test")),
+    ],
     "folds in use": [
         "folds = []\nfor _ in range(4):\n    net = Net()\n    folds.append(net)",
         "for each in folds: each.eval()",

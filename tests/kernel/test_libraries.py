@@ -204,8 +204,9 @@ def test_unusual_columns_and_arrays_can_be_read(notebook):
 def test_an_object_that_its_reader_cannot_read_is_measured(notebook):
     notebook.run("from nbmem.libraries import pillow; widths = pillow._BYTES_PER_PIXEL")
     notebook.cells("pillow._BYTES_PER_PIXEL = None", "picture = Image.new('RGB', (4096, 4096), 'red')")
-    row = holders(notebook)["picture"]
+    rows = holders(notebook)
     notebook.run("pillow._BYTES_PER_PIXEL = widths")
+    row = rows["picture"]
     assert row["about"] and row["retained"] == pytest.approx(64 * MIB, rel=0.25)
 
 

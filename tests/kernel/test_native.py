@@ -106,6 +106,15 @@ def test_growth_with_no_object_is_unexplained_and_imports_are_not():
         assert sum(map(parts.get, names)) == parts["used"]
 
 
+def test_what_malloc_kept_before_loading_is_not_taken_for_libraries():
+    with Kernel() as kernel:
+        kernel.run("import numpy as np; pieces = [np.ones(2**13) for _ in range(2000)]; del pieces[:-1]")
+        kernel.cells("%load_ext nbmem", "import ctypes; libc = ctypes.CDLL(None)")
+        kernel.run("libc.malloc.restype = ctypes.c_void_p; libc.malloc_trim(0)")
+        kernel.run("ctypes.memset(libc.malloc(2**26), 1, 2**26);")
+        assert kernel.report()["devices"]["cpu"]["unattributed"] / MIB == close_to(64)
+
+
 def workers_of(kernel):
     children = psutil.Process(kernel.value("__import__('os').getpid()")).children()
     return [each for each in children if each.status() != psutil.STATUS_ZOMBIE]

@@ -60,7 +60,7 @@ def cached() -> int | None:
     if info is None:
         return None
     # malloc goes on counting trimmed pages as free, so take off those that are not resident.
-    arenas = filter(_is_arena, process.read_mappings())
+    arenas = filter(_is_arena, process.read_mappings(with_files=False))
     trimmed = sum(absent_bytes(each.start, each.end - each.start) for each in arenas)
     return max(0, int(info.fordblks) - trimmed)
 

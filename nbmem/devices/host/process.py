@@ -122,11 +122,11 @@ class MappedRange(NamedTuple):
         return self.permissions.endswith("s")
 
 
-def read_mappings() -> list[MappedRange]:
-    """Every mapping in address order, or none where the system does not tell."""
+def read_mappings(with_files: bool = True) -> list[MappedRange]:
+    """Every mapping in address order, or none where the system does not tell. Most are libraries' files."""
     try:
         with open("/proc/self/maps", errors="replace") as file:
-            rows = [line.rstrip("\n").split(maxsplit=5) for line in file]
+            rows = [line.rstrip("\n").split(maxsplit=5) for line in file if with_files or "/" not in line]
     except OSError:
         return []
     spans = (row[0].partition("-") for row in rows)
