@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from nbmem import records
-from nbmem.api import cells, cleanup, fit, mark, read_snapshot, report, track, undo, why
+from nbmem.api import cells, cleanup, fit, mark, park, read_snapshot, report, track, undo, wake, why
 from nbmem.errors import MemoryBudgetError, MemoryGuardError, NbmemError
 from nbmem.records import Finding, Report
 
@@ -25,10 +25,12 @@ __all__ = [
     "cleanup",
     "fit",
     "mark",
+    "park",
     "read_snapshot",
     "report",
     "track",
     "undo",
+    "wake",
     "why",
 ]
 # Results that were pickled with version 0.1.0 look for some of their classes under this name.

@@ -13,7 +13,20 @@ from nbmem.cleaning import CleanupRequest
 from nbmem.devices import registry as backends
 from nbmem.errors import NbmemError
 from nbmem.heap import frames
-from nbmem.records import Cells, Cleanup, Explanation, Finding, Fit, Holder, Layer, Report, Tracked, Undo
+from nbmem.parking.manager import parking
+from nbmem.records import (
+    Cells,
+    Cleanup,
+    Explanation,
+    Finding,
+    Fit,
+    Holder,
+    Layer,
+    Moved,
+    Report,
+    Tracked,
+    Undo,
+)
 from nbmem.runs import Mark, Options, Run, as_names
 from nbmem.runs.breakdowns import code_of
 from nbmem.session import session
@@ -63,9 +76,37 @@ def cleanup(
     return session.cleanup(CleanupRequest(resolved, stale, dry_run, undo))
 
 
-def undo() -> Undo:
-    """Bring back what the last cleanup removed. Call it again for the one before."""
-    return session.undo()
+def undo(*names: str) -> Undo:
+    """Bring back what the last cleanup removed, or undo the cleanups that removed these names."""
+    given = [names]
+    del names
+    return session.undo(_only_names("undo", given))
+
+
+def park(*names: str, disk: bool = False) -> Moved:
+    """Move these variables' tensors from the GPU to RAM, or with `disk` from either to a private file.
+
+    They come back before a cell that uses them, or when one of their modules is called. In a script, call
+    `wake` before any other use. With no name, the result's `.parked` lists what is parked.
+    """
+    given = [names]
+    del names
+    return parking.park(_only_names("park", given), disk)
+
+
+def wake(*names: str) -> Moved:
+    """Bring back now what is parked of these variables."""
+    given = [names]
+    del names
+    return parking.wake(_only_names("wake", given))
+
+
+def _only_names(function: str, given: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """It empties `given`, since an error's traceback would otherwise hold a model that was passed."""
+    if wrong := [type(each).__name__ for each in given[0] if not issubclass(type(each), str)]:
+        given.clear()
+        raise NbmemError(f"{function}() takes names, not a {wrong[0]}. Quote the name: {function}('model').")
+    return given.pop()
 
 
 def cells() -> Cells:

@@ -1,4 +1,4 @@
-"""`nbmem check NOTEBOOK.ipynb`: runs a notebook in a fresh kernel, and fails if it leaks."""
+"""The command: `nbmem check` runs a notebook and fails if it leaks, and `nbmem top` is `%memtop`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
-from nbmem import blocks
+from nbmem import blocks, neighbors
 from nbmem.ipython.user_code import first_line
 from nbmem.render import runs as run_layouts
 from nbmem.session import session
@@ -40,26 +40,35 @@ class _Stop(Exception):
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="nbmem", description="Find memory leaks in notebooks.")
-    check = top.add_subparsers(dest="command", required=True).add_parser(
-        "check", help="run a notebook in a fresh kernel, and fail if it leaks", description=__doc__
-    )
+    commands = top.add_subparsers(dest="command", required=True)
+    about = "run a notebook in a fresh kernel, and fail if it leaks"
+    check = commands.add_parser("check", help=about, description=about)
     check.add_argument("notebook", type=Path)
     check.add_argument("--kernel", help="the kernel to use instead of the notebook's own")
     check.add_argument("--timeout", type=int, metavar="SECONDS", help="the longest that a cell may take")
     check.add_argument("--strict", action="store_true", help="fail on suspects as well as leaks")
     check.add_argument("--save", type=Path, metavar="FILE", help="also save the report, as .html or .json")
+    about = "show which notebooks and other processes use each GPU, and the most RAM"
+    listing = commands.add_parser("top", help=about, description=about)
+    listing.add_argument("--json", action="store_true", help="print the rows as a JSON list")
     return top
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     try:
-        return _check(options)
+        return _check(options) if options.command == "check" else _top(options)
     except _Stop as stop:
         print(f"nbmem: {stop.message}", file=sys.stderr)
         return stop.code
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
+
+
+def _top(options: argparse.Namespace) -> Exit:
+    found = neighbors.top(own_notebook=False)
+    print(json.dumps(found.to_dict()["neighbors"], indent=1) if options.json else found)
+    return Exit.CLEAN
 
 
 def summary(save_to: str) -> str:

@@ -124,6 +124,12 @@ class Births:
             )
         return stamp.birth
 
+    def pass_on(self, old: object, new: object, extent: Extent) -> None:
+        """`new` has the bytes of `old` in another place, so it is no newer."""
+        if earlier := self.stamps.get(id(old)):
+            self.stamp(new, extent, None)
+            self.stamps[id(new)] = self.stamps[id(new)]._replace(birth=earlier.birth)
+
     def forget_unwatched(self, ids: Iterable[int]) -> None:
         for key in list(ids):
             if (stamp := self.stamps.get(key)) and stamp.watch is None:

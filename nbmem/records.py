@@ -126,6 +126,30 @@ class Worker(Record):
     growth: int | None
 
 
+@dataclass(frozen=True)
+class Neighbor(Record):
+    """A process's part of a device. What is hidden is None, as are the last two unless it runs nbmem."""
+
+    pid: int | None
+    user: str | None
+    command: str | None  # the program's name, without its arguments
+    notebook: str | None
+    device: str
+    bytes: int | None
+    cached: int | None = None  # about how much of that a cleanup there would give back at no cost
+    idle: float | None = None  # seconds since its last cell
+
+
+@dataclass(frozen=True, repr=False)
+class Top(Result):
+    """Who uses each GPU, and the most RAM. `total` and `used` are by device."""
+
+    neighbors: tuple[Neighbor, ...]
+    total: ByName[int | None]
+    used: ByName[int | None]
+    _own_pid: int = field(default=0, metadata=DISPLAY_ONLY)
+
+
 class CountedRam(NamedTuple):
     """A cell's RAM as limits count it. See `Device.counted`."""
 
@@ -214,6 +238,8 @@ class Holder(Record):
     description: str = ""
     at_least: bool = False
     about: bool = field(default=False, kw_only=True)  # Its sizes are estimates.
+    parked: str | None = field(default=None, kw_only=True)  # "ram" or "disk", if some of it is parked
+    _is_parkable: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _made_in: str = field(default="", metadata=DISPLAY_ONLY)
     _mapped: int = field(default=0, metadata=DISPLAY_ONLY)
     _shared_with: tuple[str, ...] = field(default=(), metadata=DISPLAY_ONLY)
@@ -263,6 +289,7 @@ class Finding(Result):
     number: int = 0
     fix: str | None = field(default=None, kw_only=True)  # Python that frees it when run as a cell
     _about: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)  # `bytes` is an estimate.
+    _parkable: str = field(default="", metadata=DISPLAY_ONLY, kw_only=True)  # a name to park instead
     # Its `advice` leads up to `fix`, which is too long to be part of the sentence.
     _has_code_below: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _is_training_bug: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
@@ -308,6 +335,7 @@ class Report(Result):
     workers: tuple[Worker, ...] = ()
     notes: tuple[str, ...] = ()
     partial: bool = False  # The walk ran past its budget.
+    neighbors: tuple[Neighbor, ...] = field(default=(), kw_only=True)
     _from_file: bool = field(default=False, metadata=DISPLAY_ONLY)
     _shown_in: ShownFindings | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
 
@@ -346,9 +374,8 @@ class Explanation(Result):
     note: str = ""
     advice: str = ""  # the next step
     _about: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
-    _is_opaque: bool = field(
-        default=False, metadata=DISPLAY_ONLY, kw_only=True
-    )  # Some of its size is unknown.
+    # Some of its size is unknown.
+    _is_opaque: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -418,11 +445,22 @@ class Cleanup(Result):
 
 @dataclass(frozen=True, repr=False)
 class Undo(Result):
-    """What came back. `remaining` counts the earlier cleanups that can still be undone."""
+    """What came back. `remaining` counts the other cleanups that can still be undone."""
 
     restored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     remaining: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Moved(Result):
+    """What parking or waking did. `moved` and `stayed` are by the device that the memory left or went to."""
+
+    summary: str
+    moved: ByName[int] = field(default_factory=ByName)
+    stayed: ByName[int] = field(default_factory=ByName)
+    notes: tuple[str, ...] = ()  # why something stayed
+    parked: tuple[Holder, ...] = ()  # With no name given, this lists what is parked.
 
 
 @dataclass(frozen=True, repr=False)
@@ -453,6 +491,7 @@ class OutOfMemory(Result):
     holders: tuple[Holder, ...]
     modules: tuple[Layer, ...]
     workers: tuple[Worker, ...]
+    neighbors: tuple[Neighbor, ...] = field(default=(), kw_only=True)
     _in_traceback: int = field(default=0, metadata=DISPLAY_ONLY)
 
 

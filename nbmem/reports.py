@@ -8,10 +8,12 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
 
+from nbmem import neighbors
 from nbmem.analysis import Snapshot, holders, how_it_was_dropped, untracked_ram
 from nbmem.cleaning import release
 from nbmem.cleaning.plan import make_plan
 from nbmem.devices import HolderAt
+from nbmem.devices.host.limits import nearest_that_kills
 from nbmem.errors import NbmemError
 from nbmem.heap import Kind, Owner, names
 from nbmem.heap.paths import GARBAGE
@@ -32,7 +34,8 @@ def report(snapshot: Snapshot) -> Report:
     ram_notes = notes(snapshot, devices["cpu"].unattributed or 0, rows=rows)
     workers = snapshot.ram.workers.read()
     made = Report(ByName(devices), tuple(rows), numbered(findings), workers, ram_notes, snapshot.is_partial)
-    return made._in(snapshot.history.shown)
+    others = neighbors.that_matter(nearest_that_kills(snapshot.ram.limits()))
+    return replace(made, neighbors=others)._in(snapshot.history.shown)
 
 
 def report_and_forecast(snapshot: Snapshot) -> tuple[Report, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -106,11 +106,11 @@ class Session:
                     cleaning.collect()
                 self.store.recount_references()
 
-    def undo(self, progress: ShowProgress = print_progress) -> Undo:
+    def undo(self, names: Sequence[str] = (), progress: ShowProgress = print_progress) -> Undo:
         with clearing_frames():
             room = self.ram.limits()[0].room * _UNDO_ROOM_PERCENT // 100
             return self.store.undo(
-                self.scope().namespace, room, self.unguarded, progress, self.tracker.note_undo
+                names, self.scope().namespace, room, self.unguarded, progress, self.tracker.note_undo
             )
 
     def fit(

@@ -57,9 +57,17 @@ UNKNOWN_REQUEST_FACTOR = 3  # When the size of the request is unknown, it takes 
 CAUSE_SHARE = 1 / 3  # What is smaller than this, compared with the rest, is not the main cause.
 EARLIER_TRIALS = 2  # A single other model of its class may be a teacher or a moving average.
 MANY_RESULTS = 8  # Fewer tensors in one variable may be the working memory of one step.
+PARKED_SHARE = 0.9  # Parking is advised in place of a cleanup if it makes this much of the same room.
 LARGEST_CONTEXT = GIB  # A GPU's driver takes up to this much for the process itself.
 OTHERS_SHARE_OF_RAM = 1 / 3  # The system and the browser always take a part of RAM.
 OTHERS_SHARE_OF_A_GPU = 1 / 10  # A desktop takes less than this of a GPU.
+
+# Other processes.
+NOTICEABLE_NEIGHBOR = 64 * MIB  # Smaller processes are the desktop's and the system's.
+
+# Parking.
+LEAST_ON_DISK = 64 * KIB  # Each storage on disk takes a file and a mapping, which smaller ones are not worth.
+MOST_ON_DISK = 30_000  # Linux allows a process 65,530 mappings, and malloc needs some of them.
 
 # The guard.
 STOP_SECONDS = 0.25  # Stopping a cell takes this long, since it must first return from its C code.

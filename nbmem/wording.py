@@ -95,6 +95,14 @@ def device_name(device: str) -> str:
     return "RAM" if device == "cpu" else device
 
 
+def where_parked(place: str) -> str:
+    return "in RAM" if place == "ram" else "on disk"
+
+
+def park_command(name: str, to_disk: bool) -> str:
+    return f"%mempark {name}{' --disk' if to_disk else ''}"
+
+
 def holding(holders: list[str], word: str = "hold") -> str:
     """'`a` holds', or '`a` and `b` hold'."""
     return f"{code(holders)} {word}{'' if len(set(holders)) > 1 else 's'}"

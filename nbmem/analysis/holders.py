@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nbmem.analysis import Snapshot, estimate
-from nbmem.heap import REMOVABLE, Kind, Owner
+from nbmem.heap import DISK, REMOVABLE, Kind, Owner, Parked
 from nbmem.heap.paths import GARBAGE
 from nbmem.history import Span
 from nbmem.libraries.torch import autograd
 from nbmem.records import Fingerprint, Holder
-from nbmem.wording import KIB, size
+from nbmem.wording import KIB, size, where_parked
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
+_OF_TENSORS = ("tensors", "weights", "gradients", "optimizer state")
 _WORTH_A_ROW = 64 * KIB  # An estimate counts Python objects, of which every name has a few.
 _MINOR_PART = 50  # A role or a co-holder with under 1/50 of a row's bytes would only clutter the row.
 _MINOR_CELL = 1000  # A cell that made under 1/1000 of a row's bytes only added an odd tensor.
@@ -26,6 +27,7 @@ class _Tally:
     mapped: int = 0
     at_least: bool = False
     about: bool = False
+    parked: Counter[Parked] = field(default_factory=Counter)
     roles: Counter[str] = field(default_factory=Counter)
     spans: Counter[Span] = field(default_factory=Counter)
     shared: Counter[int] = field(default_factory=Counter)  # bytes, by the mask of all who share them
@@ -86,6 +88,8 @@ def _rows(
         buffer = heap.buffers[node]
         part = by_mask[heap.masks[node], buffer.device]
         part.retained += nbytes * buffer.certain
+        if buffer.parked:
+            part.parked[buffer.parked] += nbytes + buffer.mapped
         part.mapped += buffer.mapped
         part.at_least |= bool(nbytes and not buffer.certain)
         part.about |= buffer.about and bool(nbytes)
@@ -107,6 +111,7 @@ def _rows(
             tally.mapped += part.mapped
             tally.at_least |= part.at_least or bool(is_shared and mask & native) or owner in hidden_graphs
             tally.about |= part.about
+            tally.parked += part.parked
             tally.roles += part.roles
             tally.spans += part.spans
             tally.shared[mask] += part.roles.total() if is_shared else 0
@@ -126,17 +131,23 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
     else:
         what = snapshot.describe(snapshot.node_of(owner))
     description, usage = what, snapshot.history.names.get(owner.name)
-    roles = [(role, n) for role, n in tally.roles.most_common() if n * _MINOR_PART >= reachable]
+    roles = [(role, n) for role, n in tally.roles.most_common() if n and n * _MINOR_PART >= reachable]
     if len(roles) > 1:
         description += ": " + ", ".join(f"{size(nbytes)} {role}" for role, nbytes in roles)
     elif roles and roles[0][0] not in ("tensors", "arrays", what):
         description += f": {roles[0][0]}"
-    if tally.mapped:
-        description += f" ({size(tally.mapped)} more is mapped from files)"
+    parked = tally.parked.most_common(1)[0][0] if tally.parked else None
+    if parked:
+        away = f" from {parked.home}" if parked.home != device else ""
+        description += f" ({size(tally.parked.total())} parked {where_parked(parked.place)}{away})"
+    on_disk = sum(nbytes for each, nbytes in tally.parked.items() if each.place == DISK)
+    if tally.mapped > on_disk:
+        description += f" ({size(tally.mapped - on_disk)} more is mapped from files)"
     mask, shared = tally.shared.most_common(1)[0]
     co_holders = heap.owners_in(mask) if shared * _MINOR_PART > reachable else ()
     shared_with = [other.name for other in co_holders if other != owner]
     spans = [span for span, nbytes in tally.spans.items() if nbytes * _MINOR_CELL >= reachable]
+    in_tensors = sum(tally.roles[role] for role in _OF_TENSORS)
     return Holder(
         name=owner.name,
         device=device,
@@ -146,6 +157,8 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
         description=description,
         at_least=tally.at_least or snapshot.is_partial,
         about=tally.about,
+        parked=parked.place if parked else None,
+        _is_parkable=owner.kind in (Kind.NAME, Kind.OUTPUT) and in_tensors >= max(1, snapshot.threshold),
         _made_in=made_in(spans or tally.spans),
         _shared_with=tuple(shared_with[:8]),
         _mapped=tally.mapped,

@@ -8,7 +8,7 @@ import gc
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from nbmem.actions import Change, cut_of
@@ -29,8 +29,9 @@ class Job(NamedTuple):
     nodes: set[int]  # all that it leads to
 
 
-def jobs(snapshot: Snapshot) -> list[Job]:
-    return [_job(snapshot, label, stack) for label, stack in _stacks()]
+def jobs(snapshot: Snapshot, but: Container[int | None] = ()) -> list[Job]:
+    """`but` has the idents of threads to leave out."""
+    return [_job(snapshot, label, stack) for label, stack in _stacks(but)]
 
 
 def conflict(running: Iterable[Job], changes: Iterable[Change]) -> str | None:
@@ -44,7 +45,7 @@ def conflict(running: Iterable[Job], changes: Iterable[Change]) -> str | None:
     return None
 
 
-def _stacks() -> Iterator[tuple[str, list[types.FrameType]]]:
+def _stacks(but: Container[int | None]) -> Iterator[tuple[str, list[types.FrameType]]]:
     by_thread = defaultdict(list)
     for ident, frame in frames.running():
         by_thread[ident].append(frame)
@@ -52,7 +53,7 @@ def _stacks() -> Iterator[tuple[str, list[types.FrameType]]]:
         stack = by_thread[thread.ident or 0]
         if thread is threading.main_thread() or _is_the_kernels(thread):
             stack = list(filter(frames.is_users_frame, stack))
-        if stack and thread is not threading.current_thread():
+        if stack and thread is not threading.current_thread() and thread.ident not in but:
             yield f"the running thread {safe_access.attribute(thread, '_name')!r}", stack
     with contextlib.suppress(RuntimeError):  # There is no event loop.
         for task in asyncio.all_tasks() - {asyncio.current_task()}:

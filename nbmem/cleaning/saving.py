@@ -22,7 +22,7 @@ from nbmem.actions import Restore
 from nbmem.analysis import Snapshot, untracked_ram
 from nbmem.cleaning.selection import Selection, has_recipe, plain_weakrefs
 from nbmem.errors import NbmemError, brief
-from nbmem.heap import graph, safe_access
+from nbmem.heap import Unwalked, graph, safe_access
 from nbmem.heap.safe_access import ATOMS, CODE_TYPES, CONTAINERS, instance_vars, is_a
 from nbmem.heap.slots import MISSING, Slot, stored_fields
 from nbmem.libraries import DataFile, Recipe, add_missing, recipe, stdlib
@@ -114,7 +114,7 @@ class Saver(pickle.Pickler):
             return False
         if id(type(obj)) in _PLAIN:
             return True
-        if is_a(obj, CODE_TYPES):
+        if is_a(obj, (*CODE_TYPES, Unwalked)):
             return False
         values = tuple(filter(None, (*_DATES, arrays.array_type(), safe_access.loaded("numpy", "generic"))))
         return bool(safe_access.class_flags(type(obj)) & safe_access.COLLECTED_TYPE) or is_a(obj, values)

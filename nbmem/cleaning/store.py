@@ -1,4 +1,4 @@
-"""The undo stack. Each entry is two files on disk, and references to the objects that lived on.
+"""The undo stack, which can be undone in any order. Each entry is two files, and the objects that lived on.
 
 The files are in a private folder on a real disk, which goes when the kernel ends.
 """
@@ -16,7 +16,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -29,7 +29,7 @@ from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.selection import Selection
 from nbmem.devices.host import process
-from nbmem.errors import CannotSave, NbmemError, brief, uninterrupted
+from nbmem.errors import CannotSave, NbmemError, brief, suggestion, uninterrupted
 from nbmem.heap import Entry, Kind, Owner
 from nbmem.heap.slots import Slot
 from nbmem.libraries import DataFile
@@ -42,6 +42,7 @@ ShowProgress = Callable[[str | None], None]  # It gets a line of text, or None w
 _LONG_ENOUGH_FOR_A_BAR = 256 * MIB
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
 _FOLDER_NAME = r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+"
+_VARIABLE = re.compile(r"Out\[\d+\]|[^\W\d]\w*")  # at the start of a path
 _ABANDONED_AFTER = 14 * 24 * 3600  # Another host's processes cannot be seen, so its folders go by age.
 
 
@@ -60,6 +61,9 @@ class Saved:
     nbytes: int = 0
     is_supplement: bool = False  # It is no cleanup of its own, but has more of what earlier ones need.
     has_failed: bool = False
+    cell: int | None = None
+    names: tuple[str, ...] = ()  # the variables and outputs that it removed, or took something out of
+    serves: list[Saved] = field(default_factory=list)  # earlier ones whose `kept` objects are in its files
 
     def has_lost_a_holder(self) -> bool:
         """Since the last call. Only a tensor's death is reported, so this is how other things are noticed."""
@@ -69,6 +73,7 @@ class Saved:
 
     def discard(self) -> None:
         self.kept.clear()
+        self.serves.clear()
         for file in self.files:
             with contextlib.suppress(OSError):
                 file.close()
@@ -81,7 +86,7 @@ def print_progress(line: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bar(label: str, total: int, show: ShowProgress) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int, show: ShowProgress) -> Iterator[Callable[[int], None]]:
     done, shown = 0, -1
 
     def advance(nbytes: int) -> None:
@@ -121,14 +126,11 @@ class UndoStore:
         """Newest first."""
         return [saved for saved in reversed(self.stack) if not saved.is_supplement]
 
-    def how_to_undo(self, number: int) -> str:
+    def how_to_undo(self, name: str, number: int) -> str:
         numbers = [saved.number for saved in self._cleanups()]
         if number not in numbers:
             return "No copy was kept for undo, so run the cell that made it again."
-        times = numbers.index(number) + 1
-        if times == 1:
-            return "`%memundo` brings it back."
-        return f"Run `%memundo` {times} times to bring it back."
+        return f"`%memundo{'' if number == numbers[0] else ' ' + name}` brings it back."
 
     def entries(self) -> Iterator[Entry]:
         """The stack's own references, so that reports show them like any other holder's."""
@@ -155,6 +157,15 @@ class UndoStore:
     def save(self, plan: Plan, snapshot: Snapshot, progress: ShowProgress) -> Saved:
         """Write what `plan` would destroy. Raises, leaving nothing behind, if any of it cannot be written."""
         saved = Saved(is_supplement=all(map(is_for_earlier_undo, plan.restores)))
+        places = {id(restore.place()) for restore in plan.restores}
+        saved.serves = [earlier for earlier in self.stack if id(earlier.kept) in places]
+        labels = (
+            _VARIABLE.match(restore.label) for restore in plan.restores if not is_for_earlier_undo(restore)
+        )
+        saved.cell, saved.names = (
+            snapshot.history.cell,
+            tuple(dict.fromkeys(each[0] for each in labels if each)),
+        )
         try:
             self._write(saved, plan, snapshot, progress)
         except BaseException as error:
@@ -171,11 +182,12 @@ class UndoStore:
     def _write(self, saved: Saved, plan: Plan, snapshot: Snapshot, progress: ShowProgress) -> None:
         heap = snapshot.heap
         expected = heap.size(plan.saved & plan.dying)
-        folder = self._folder_with_room(expected, snapshot.settings)
+        self._check_limit(expected, snapshot.settings)
+        folder = self.folder_with_room(expected, snapshot.settings)
         for suffix in (".objects", ".data"):
             saved.files.append(tempfile.NamedTemporaryFile(dir=folder, suffix=suffix, delete=False))  # noqa: SIM115
         selection = Selection(snapshot, plan.dying)
-        with _progress_bar("Saving for undo", expected, progress) as advance:
+        with progress_bar("Saving for undo", expected, progress) as advance:
             saver = Saver(saved.files[0], DataFile(saved.files[1], advance), snapshot, selection)
             saver.save_all(plan.restores)
         plan.leave(snapshot, (heap.index[key] for key in saver.unsaved))
@@ -192,12 +204,15 @@ class UndoStore:
         large = (id(heap.objects[node]) for node in others.large - others.above_tensors)
         saved.references = dict.fromkeys((saved.kept.keys() & large) - saved.unsaved.keys(), 0)
 
-    def _folder_with_room(self, nbytes: int, settings: Nbmem) -> Path:
+    def _check_limit(self, nbytes: int, settings: Nbmem) -> None:
         if sum(each.nbytes for each in self.stack) + nbytes > settings.undo_limit:
             raise NbmemError(
                 f"saving {size(nbytes)} would take undo past its limit of {size(settings.undo_limit)}. "
                 "Raise %config Nbmem.undo_limit, or give up the older copies with %memundo --forget"
             )
+
+    def folder_with_room(self, nbytes: int, settings: Nbmem) -> Path:
+        """Parking uses it too."""
         folder = self._folders.get(settings.undo_folder)
         if folder is None or not folder.is_dir():
             folder = self._folders[settings.undo_folder] = create_folder(settings.undo_folder)
@@ -208,21 +223,54 @@ class UndoStore:
             )
         return folder
 
+    def _needed_for(self, names: Sequence[str]) -> list[Saved]:
+        """The latest cleanup of each name, and the later ones that have some of what those need."""
+        chosen = set()
+        for name in names:
+            if (found := next((each for each in self._cleanups() if name in each.names), None)) is None:
+                known = [name for each in self.stack for name in each.names]
+                hint = suggestion(name, known, "%memundo --list shows what can come back.")
+                raise NbmemError(f"No saved cleanup has removed {name}. {hint}")
+            chosen.add(found)
+        for saved in self.stack:
+            if not chosen.isdisjoint(saved.serves):
+                chosen.add(saved)
+        return [saved for saved in reversed(self.stack) if saved in chosen]
+
+    def describe(self) -> Undo:
+        lines = []
+        for saved in (each for each in self._cleanups() if each.files):
+            where = f"cell {saved.cell}, " if saved.cell else ""
+            names = ", ".join(f"`{name}`" for name in saved.names if not name.startswith("_"))
+            lines.append(
+                f"{names}{': ' if names else ''}{listing(saved.steps)} ({where}{size(saved.nbytes)} on disk)"
+            )
+        advice = ["`%memundo NAME` brings back any one of these, and `%memundo` the first."] if lines else []
+        return Undo(notes=(*lines, *advice))
+
     def undo(
         self,
+        names: Sequence[str],
         namespace: dict[str, Any],
         room: int,
         unguarded: Callable[[], Any],
         progress: ShowProgress,
         on_load: Callable[[list[tuple[object, int]]], None],
     ) -> Undo:
-        """The guard stays on while more than `room` bytes are loaded. If it stops that, nothing is lost.
+        """With no `names`, undo the last cleanup.
+
+        The guard stays on while more than `room` bytes are loaded. If it stops that, nothing is lost.
 
         `on_load` gets the new native objects, each with the size that had been measured for the old one.
         """
         restored: list[str] = []
         failures: list[str] = []
-        for saved in self.stack[::-1]:
+        chosen = self._needed_for(names) if names else self.stack[::-1]
+        along = (
+            each for each in chosen if names and not each.is_supplement and set(names).isdisjoint(each.names)
+        )
+        notes = [f"{listing(each.steps)} was undone too, since it had a part of that." for each in along]
+        for saved in chosen:
             if not saved.files:
                 self.stack.remove(saved)
                 note = f"The last cleanup ({listing(saved.steps)}) removed nothing that can come back."
@@ -233,10 +281,10 @@ class UndoStore:
                     restores, measured = self._load(saved, progress)
             except NbmemError as error:
                 # Only a second failure goes on to the cleanup before, which the user may not want back.
-                is_oldest = saved is self.stack[0]
-                if not saved.has_failed or is_oldest:
+                is_last = bool(names) or saved is self.stack[0]
+                if not saved.has_failed or is_last:
                     saved.has_failed = True
-                    onward = "" if is_oldest else " If it fails again, it goes on to the cleanup before."
+                    onward = "" if is_last else " If it fails again, it goes on to the cleanup before."
                     raise NbmemError(f"{error}{onward}") from None
                 failures.append(f"{listing(saved.steps) or 'An earlier cleanup'}: {error}")
                 room += saved.nbytes
@@ -246,17 +294,17 @@ class UndoStore:
                 on_load(measured)
                 self.stack.remove(saved)
                 saved.discard()
-            if not saved.is_supplement:
+            if not (saved.is_supplement or names):
                 break
         for name in self.removed.keys() & namespace.keys():
             del self.removed[name]
-        return Undo(tuple(dict.fromkeys(restored)), tuple(failures), self.depth)
+        return Undo(tuple(dict.fromkeys(restored)), (*failures, *notes), self.depth)
 
     def _load(self, saved: Saved, progress: ShowProgress) -> tuple[Any, list[tuple[object, int]]]:
         saved.files[0].seek(0)
         try:
             with (
-                _progress_bar("Restoring", saved.nbytes, progress) as advance,
+                progress_bar("Restoring", saved.nbytes, progress) as advance,
                 tensors.no_overrides(),
                 tensors.no_inference_mode(),
             ):

@@ -40,10 +40,20 @@ class FailedAllocation(NamedTuple):
     is_guard_stop: bool = False
 
 
+class Share(NamedTuple):
+    """One process's part of a device. What the system hides is None."""
+
+    device: str
+    key: str  # It is the same in every process, which the device's name may not be.
+    total: int | None  # the device's size
+    pid: int | None
+    nbytes: int | None
+    is_local: bool = True  # If False, `pid` is from outside this container, and may be reused inside it.
+
+
 class Ledger:
     """One device at the moment of a snapshot. By default, only the buffers on it are known."""
 
-    list_processes = "Your system's monitor"  # It completes "... lists them."
     prevent_fragmentation = ""
     imported = 0  # what the interpreter and imports have allocated here, which only the history knows
 
@@ -87,6 +97,18 @@ class Backend:
     def room(self, name: str) -> int | None:
         """How much more fits on the device."""
         return None
+
+    def holds_unseen_pointers(self, name: str) -> str | None:
+        """Something that has the addresses of unknown buffers on the device, so that none may move."""
+        return None
+
+    def neighbors(self) -> Iterable[Share]:
+        """Each process's part of each device, in use by this process or not."""
+        return ()
+
+    def spare_cache(self) -> dict[str, int]:
+        """By `Share.key`, about what `release_cache` would give back. It must be quick."""
+        return {}
 
     def release_cache(self) -> str | None:
         """Give cached memory back. Returns a sentence if that failed."""

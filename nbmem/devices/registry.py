@@ -28,6 +28,14 @@ def room(name: str) -> int | None:
     return next((backend.room(name) for backend in BACKENDS if name in backend.usage()), None)
 
 
+def holds_unseen_pointers(name: str) -> str | None:
+    return next((each.holds_unseen_pointers(name) for each in BACKENDS if name in each.usage()), None)
+
+
+def spare_caches() -> dict[str, int]:
+    return {key: nbytes for backend in BACKENDS for key, nbytes in backend.spare_cache().items()}
+
+
 def ledgers(buffers: Iterable[Extent]) -> dict[str, Ledger]:
     """A ledger for each device that is in use or has one of `buffers`."""
     on: dict[str, list[Extent]] = defaultdict(list)

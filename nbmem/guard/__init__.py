@@ -387,6 +387,10 @@ class Guard(Watcher):
         else:
             self._hard_limit.lift()
 
+    def record_between_cells(self) -> None:
+        """A click has changed what other kernels' `%memtop` should show of this one."""
+        self._record(self._read()[2][0], is_running=False)
+
     def _record(self, limit: Limit, is_running: bool) -> None:
         watch, cells = self._watch, self._history.cells
         if watch and watch.variables:

@@ -7,30 +7,23 @@ import contextlib
 import heapq
 import json
 import os
-import stat
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from nbmem.devices.host import process
+from nbmem.devices import registry as backends
+from nbmem.devices.host.kernel_records import FORMAT, RECORD_SIZE, files, folder, own_prefix, parse
 from nbmem.devices.host.limits import Limit
 from nbmem.records import Crash
 from nbmem.wording import MIB
 
-FORMAT = 1
-_RECORD_SIZE = 4096  # one page, always written whole
 _MOST_POINTS = 24
 _MOST_RECORDS = 20
 _ABANDONED_AFTER = 14 * 24 * 3600  # seconds
 _RAN_OUT_SHARE = 0.9  # A kernel that died this near its limit probably ran out of memory.
-
-
-def folder() -> Path:
-    return process.cache_folder() / "crashes"
 
 
 def _lock(descriptor: int) -> bool:
@@ -60,6 +53,7 @@ class Recorder:
     def __init__(self, notebook: str, kernel: str, kills: dict[str, int]) -> None:
         self._state: dict[str, Any] = {"format": FORMAT, "notebook": notebook[-200:], "kernel": kernel[-100:]}
         self._state |= {"pid": os.getpid(), "kills": dict(list(kills.items())[:2])}
+        self._state["started"] = psutil.Process().create_time()
         self._state |= {"cell": None, "source": ""}
         self._points: list[tuple[float, int]] = []  # (seconds into the cell, bytes used)
         self._started = self._written_at = 0.0
@@ -68,7 +62,7 @@ class Recorder:
         with contextlib.suppress(OSError):
             folder().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder().mkdir(mode=0o700, exist_ok=True)
-            self._descriptor, self.path = tempfile.mkstemp(".json", dir=folder())
+            self._descriptor, self.path = tempfile.mkstemp(".json", own_prefix(), folder())
             self._state["locked"] = _lock(self._descriptor)
             atexit.register(self.close)
 
@@ -92,9 +86,11 @@ class Recorder:
         largest = heapq.nlargest(5, held.items(), key=lambda pair: pair[1])
         state = self._state | {"time": time.time(), "running": is_running, "climb": points, "burst": burst}
         state |= {"limit": limit.total, "limit_name": limit.name}
+        # `%memtop` in other kernels shows this. While a cell runs, it would soon be out of date.
+        state["cached"] = {} if is_running else backends.spare_caches()
         state["holders"] = [(name[:80], nbytes) for name, nbytes in largest if nbytes >= MIB]
-        data = json.dumps(state, ensure_ascii=False).encode(errors="replace").ljust(_RECORD_SIZE)
-        if self._descriptor is not None and len(data) == _RECORD_SIZE:
+        data = json.dumps(state, ensure_ascii=False).encode(errors="replace").ljust(RECORD_SIZE)
+        if self._descriptor is not None and len(data) == RECORD_SIZE:
             with contextlib.suppress(OSError):
                 _write_at_start(self._descriptor, data)
 
@@ -113,9 +109,9 @@ def take(notebook: str, kernel: str, kills: dict[str, int]) -> Crash | None:
     Call it before making a `Recorder`. It also deletes other notebooks' records once they are old.
     """
     found = []
-    for position, (path, age) in enumerate(_files()):
+    for position, (path, age) in enumerate(files()):
         with contextlib.suppress(OSError), open(path, "r+b") as file:
-            record = _parse(file.read(2 * _RECORD_SIZE))
+            record = parse(file.read(2 * RECORD_SIZE))
             is_unlocked = _lock(file.fileno())
             crash = _crash(record, kills) if record else None
             if crash and record:
@@ -131,26 +127,6 @@ def take(notebook: str, kernel: str, kills: dict[str, int]) -> Crash | None:
                 file.close()
                 path.unlink()
     return max(found, key=lambda crash: (crash.was_running, crash.time), default=None)
-
-
-def _files() -> list[tuple[Path, float]]:
-    """The user's own records with their ages, newest first."""
-    ages = {}
-    with contextlib.suppress(OSError):
-        for path in (each for each in folder().iterdir() if each.suffix == ".json"):
-            with contextlib.suppress(OSError):
-                status = path.lstat()
-                if stat.S_ISREG(status.st_mode) and (sys.platform == "win32" or status.st_uid == os.getuid()):
-                    ages[path] = time.time() - status.st_mtime
-    return sorted(ages.items(), key=lambda pair: pair[1])
-
-
-def _parse(data: bytes) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        record = json.loads(data)
-        if type(record) is dict and record.get("format") == FORMAT:
-            return record
-    return None
 
 
 def _crash(record: dict[str, Any], kills: dict[str, int]) -> Crash | None:

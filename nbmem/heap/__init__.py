@@ -71,6 +71,16 @@ class Root:
     slot: Slot | None = None
 
 
+RAM, DISK = "ram", "disk"
+
+
+class Parked(NamedTuple):
+    """Memory that `%mempark` has moved."""
+
+    place: str  # `RAM` or `DISK`
+    home: str  # the device that it goes back to
+
+
 class Extent(NamedTuple):
     """A range of memory. Those that readers report may overlap, and `host.resolve` makes buffers of them."""
 
@@ -86,6 +96,7 @@ class Extent(NamedTuple):
     mapped: int = 0  # `host.resolve` moves file-backed bytes here from `nbytes`.
     about: bool = False  # The size is an estimate or a measurement, and can change while the buffer lives.
     pool: str = ""  # who allocated it, if the device's own figures leave it out: `WORKERS`, or a library
+    parked: Parked | None = None
 
     @property
     def addresses(self) -> tuple[int, ...]:

@@ -20,7 +20,10 @@ class Syntax(NamedTuple):
 
 SYNTAX = {
     "memclean": Syntax({"--stale": 0, "--dry-run": 0, "--no-undo": 0}, "names"),
-    "memundo": Syntax({"--forget": 0}, "nothing"),
+    "memundo": Syntax({"--forget": 0, "--list": 0}, "names"),
+    "mempark": Syntax({"--disk": 0}, "names"),
+    "memwake": Syntax({}, "names"),
+    "memtop": Syntax({}, "nothing"),
     "memplot": Syntax({"-o": 0}, "file"),
     "mempanel": Syntax({}, "names"),
     "memreport": Syntax({}, "file"),

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nbmem import oom, render, reports, thresholds
+from nbmem import neighbors, oom, render, reports, thresholds, wording
 from nbmem.analysis.scan import Purpose
 from nbmem.devices import registry as backends
 from nbmem.devices.host.limits import nearest_that_kills
 from nbmem.ipython.user_code import Refused, TrackedCode, comment_out_memtrack, first_line
+from nbmem.libraries.torch import moving
 from nbmem.oom.failure import EarlierError
+from nbmem.parking.manager import parking
 from nbmem.records import Cell, Holder, Tracked
 from nbmem.session import Session
 from nbmem.tracking.sampler import CellSampler, Watcher
@@ -26,7 +28,7 @@ class CellHooks:
     def __init__(self, shell: Any, session: Session) -> None:
         self.summarise_every_cell = False
         self.watchers: list[Watcher] = [session.guard] if session.guard else []
-        self.watchers += [OomExplainer(session), RemovedNames(session)]
+        self.watchers += [OomExplainer(session), RemovedNames(session), ParkedNames()]
         self.is_running = False  # It stays true while a cell waits in an `await`.
         self._shell, self._session, self._contained = shell, session, session.faults.contained
         self._info: Any = None  # IPython's description of the outermost running cell
@@ -75,6 +77,11 @@ class CellHooks:
 
     def visit(self, tree: ast.Module) -> ast.Module:
         """IPython hands this every piece of code that it is about to run, that of `%%time` included."""
+        try:
+            with self._contained("wake what this cell uses"):
+                parking.before_code(tree)
+        except KeyboardInterrupt:  # IPython does not expect one here, so the cell raises it instead.
+            tree.body = ast.parse("raise KeyboardInterrupt").body
         with self._contained("read this cell"):
             if mentions := self._session.tracker.mentions:
                 mentions.note(tree)
@@ -215,6 +222,11 @@ class OomExplainer(Watcher):
     def cell_ended(self, result: Any) -> None:
         if (failed := backends.failed_allocation(result and result.error_in_exec)) is None:
             return
+        if failed.device not in backends.usage():  # There was no room even to start the device.
+            top = neighbors.top(own_notebook=False)
+            if any(each.device != "cpu" for each in top.neighbors):
+                render.show(top)
+            return
         _, device, held, code = self._last or (0, "", 0, "")
         was_held = device == failed.device and self._cleanups == self._session.store.cleanups
         earlier = EarlierError(held, is_same_code=code == result.info.raw_cell)
@@ -229,6 +241,25 @@ class OomExplainer(Watcher):
                 result.info.raw_cell,
             )
             render.show(explanation)
+
+
+class ParkedNames(Watcher):
+    """Explains an error about devices, in a cell that got at something parked without naming it."""
+
+    job = "explain the error about devices"
+
+    def cell_started(self, cell: int | None, source: str) -> None:
+        parking.start_cell()
+
+    def cell_ended(self, result: Any) -> None:
+        error = result and result.error_in_exec
+        if not error or not moving.is_about_devices(error) or backends.failed_allocation(error):
+            return
+        if away := parking.away_from_gpus():
+            state = f"{wording.code(away)} {'is' if len(away) == 1 else 'are'} parked, and so on the CPU"
+            print(
+                f"nbmem: {state}. If this cell uses that, run `%memwake {' '.join(away)}`.", file=sys.stderr
+            )
 
 
 class RemovedNames(Watcher):
@@ -247,5 +278,5 @@ class RemovedNames(Watcher):
         if type(error) is NameError and error.name in removed:
             cell, number = removed[error.name]
             where = f" in cell {cell}" if cell else ""
-            remedy = self._session.store.how_to_undo(number)
+            remedy = self._session.store.how_to_undo(error.name, number)
             print(f"nbmem: a cleanup{where} removed `{error.name}`. {remedy}", file=sys.stderr)

@@ -22,7 +22,7 @@ from IPython.core.magic import (
 from IPython.display import display
 from traitlets import TraitError
 
-from nbmem import render, reports
+from nbmem import neighbors, render, reports
 from nbmem.cleaning import CleanupRequest
 from nbmem.devices.host.limits import HAS_HARD_LIMIT
 from nbmem.errors import NbmemError, suggestion
@@ -30,6 +30,7 @@ from nbmem.guard import messages
 from nbmem.ipython import flags
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.user_code import TrackedCode, as_step
+from nbmem.parking.manager import parking
 from nbmem.records import Explanation, Finding
 from nbmem.runs import Mark
 from nbmem.session import session
@@ -217,10 +218,58 @@ class MemoryMagics(Magics):
         ::
 
             %memundo
+            %memundo model        undo the cleanup that removed this name, in any order
+            %memundo --list       show what can come back
             %memundo --forget     delete all saved copies instead
         """
-        given, _ = flags.parse("memundo", line)
-        render.show(session.store.forget() if given else session.undo())
+        given, words = flags.parse("memundo", line)
+        if len(given) + bool(words) > 1:
+            raise UsageError("Write %memundo [NAME...], %memundo --list, or %memundo --forget.")
+        if given:
+            render.show(session.store.describe() if "--list" in given else session.store.forget())
+        else:
+            render.show(session.undo(words))
+
+    @line_magic
+    @_with_one_line_errors
+    def mempark(self, line: str) -> None:
+        """Make room without deleting anything. What is parked comes back before a cell that uses it.
+
+        ::
+
+            %mempark model            from the GPU to RAM, with its gradients and its optimizer's state
+            %mempark model --disk     from the GPU or from RAM to a private file
+            %mempark                  list what is parked
+
+        If there is no room to wake it, what you have parked before is parked again.
+        """
+        given, words = flags.parse("mempark", line)
+        if given and not words:
+            raise UsageError("--disk needs a name, as in %mempark model --disk.")
+        render.show(parking.park(words, disk=bool(given)))
+
+    @line_magic
+    @_with_one_line_errors
+    def memwake(self, line: str) -> None:
+        """Bring back what %mempark has moved, without waiting for a cell that uses it.
+
+        ::
+
+            %memwake model
+        """
+        render.show(parking.wake(flags.parse("memwake", line)[1]))
+
+    @line_magic
+    @_with_one_line_errors
+    def memtop(self, line: str) -> None:
+        """Show which notebooks and other processes use each GPU, and the most RAM. It starts no GPU.
+
+        ::
+
+            %memtop
+        """
+        flags.parse("memtop", line)
+        render.show(neighbors.top(own_notebook=True))
 
     @line_magic
     @_with_one_line_errors

@@ -19,6 +19,7 @@ from IPython.utils.capture import capture_output
 
 from nbmem.errors import NbmemError, suggestion
 from nbmem.ipython import flags
+from nbmem.parking.manager import parking
 from nbmem.runs import Options, Run
 from nbmem.runs.breakdowns import code_of
 from nbmem.session import session
@@ -194,6 +195,7 @@ def as_step(shell: Any, name: str, cell: str) -> Callable[[int], None]:
     if name not in mentioned and name not in shell.user_ns:
         hint = suggestion(name, mentioned, "Give the variable that holds the batch size.")
         raise NbmemError(f"This cell has no variable {name}. {hint}")
+    parking.before_code(tree)
     refusal = "%%memfit cannot await. Move that part to an earlier cell."
     code = _compile(_WithoutAssignments(name).visit(tree), file, "exec", refusal)
 

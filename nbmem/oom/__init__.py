@@ -34,10 +34,11 @@ def explain(
         requested=request.nbytes,
         cause=cause.name,
         summary=cause.summary,
-        advice=cause.advice,
+        advice="\n".join([cause.advice, *causes.about_neighbors(failure, cause)]),
         findings=tuple(failure.findings),
         holders=tuple(sorted(holders, key=lambda row: -row.retained - row.reachable / 8)[:5]),
         modules=failure.layers if cause.name == "too-large" else (),
         workers=report.workers if request.device == "cpu" else (),
+        neighbors=failure.neighbors,
         _in_traceback=failure.in_traceback,
     )

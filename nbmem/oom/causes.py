@@ -15,12 +15,14 @@ from nbmem.heap.safe_access import is_a
 from nbmem.libraries.torch import autograd, models, tensors
 from nbmem.oom.failure import Failure
 from nbmem.records import Finding
+from nbmem.render.neighbors import sentence
 from nbmem.rules.graphs import count_passes
 from nbmem.rules.registry import diagnosis_for
 from nbmem.rules.superseded import models_by_variable
 from nbmem.wording import holding, size
 
 _MOST_NAMES = 6  # A command with more is hard to read.
+_MOST_NEIGHBORS = 2
 _OF_MODELS = ("weights", "gradients", "optimizer state")
 _SAMPLE = 9  # The paths of this many buffers are enough to tell which variable has most of them.
 
@@ -103,7 +105,9 @@ def unused(failure: Failure) -> Cause | None:
     why = f"this cell does not use {them}"
     if old := sorted(failure.snapshot.history.overwritten.intersection(found)):
         why = f"the old {wording.code(old)} stays until the new one is complete"
-    advice = f"{failure.cleanup(found)} `%memundo` brings {them} back."
+    has_model = any(heap.masks[node] & chosen for node in failure.snapshot.models)
+    advice = failure.park(found) if has_model and not old else None
+    advice = advice or f"{failure.cleanup(found)} `%memundo` brings {them} back."
     return Cause("unused", nbytes, f"{holding(found)} {size(nbytes)}, and {why}.", advice)
 
 
@@ -119,9 +123,18 @@ def other_process(failure: Failure) -> Cause | None:
     share = thresholds.OTHERS_SHARE_OF_RAM if failure.is_ram else thresholds.OTHERS_SHARE_OF_A_GPU
     if not others or others < share * failure.total:
         return None
-    ending = f"{failure.ledger.list_processes} lists the processes. End those that you do not need."
+    ending = "`%memtop` lists the processes. End those that you do not need."
     advice = f"{ending} {advice or failure.enough(others)}"
     return Cause("other-process", others, f"{name}: {size(others)} is held by {whose}.", advice)
+
+
+def about_neighbors(failure: Failure, cause: Cause) -> list[str]:
+    """The largest of them if they are the cause, and otherwise a notebook that has much of the device."""
+    if cause.name == "other-process":
+        return [sentence(each) for each in failure.neighbors[:_MOST_NEIGHBORS]]
+    notebooks = (each for each in failure.neighbors if each.notebook)
+    large = (each for each in notebooks if (each.bytes or each.cached or 0) >= failure.needed)
+    return [f"Also on {wording.device_name(each.device)}: {sentence(each)}" for each in large][:1]
 
 
 def other_library(failure: Failure) -> Cause | None:

@@ -14,6 +14,7 @@ from nbmem.devices import FailedAllocation
 from nbmem.devices.host.limits import Limit
 from nbmem.heap import Cut, Kind, Owner, names
 from nbmem.libraries.torch import layers, models
+from nbmem.parking.selection import Selection
 from nbmem.records import Finding, Layer, Report
 from nbmem.wording import size
 
@@ -45,6 +46,7 @@ class Failure:
         else:
             self.used, free = request.allocated or device.live or 0, request.free or 0
         self.findings = [f for f in report.findings if f.device == device.name and f.verdict != "cache"]
+        self.neighbors = tuple(each for each in report.neighbors if each.device == device.name)
         self.in_traceback = sum(each.bytes for each in self.findings if each.kind == "traceback")
         self.buffers = {node for node, buffer in heap.buffers.items() if buffer.device == device.name}
         # The cell makes these again when it is run again, so freeing them gains it nothing.
@@ -98,6 +100,30 @@ class Failure:
         if removed := sorted(self.reads.intersection(root.path for root in plan.cut().roots)):
             return f"{text} This cell uses {wording.code(removed)}, so make a new one first."
         return f"{text} {self.enough(self.size(freed - self.own) - copies, self._sure_gain(freed) - copies)}"
+
+    def park(self, targets: Sequence[str]) -> str | None:
+        """The same for parking. None unless that moves nearly all that removing `targets` would free."""
+        snapshot, heap, selection = self.snapshot, self.snapshot.heap, Selection(self.snapshot)
+        storages, chosen = set[int](), list[str]()
+        roots = {root.path: root for root in heap.roots if root.path in targets}
+        # A model takes its optimizer's state along, and an output is often the same model.
+        for name in sorted(roots, key=lambda name: roots[name].node not in snapshot.models):
+            if self.size((owned := selection.owned_by([roots[name].node])) - storages):
+                storages, chosen = storages | owned, [*chosen, name]
+        read = snapshot.nodes(map(snapshot.scope.namespace.get, self.reads))
+        to_disk = self.is_ram or self.size(storages) > snapshot.ram.limits()[0].room // 2
+        moved = selection.to_park(storages, to_disk).storages & self.buffers
+        if not moved.isdisjoint(selection.needed_by(read)):  # The cell would wake that again at once.
+            return None
+        if self.size(moved) < thresholds.PARKED_SHARE * self.size(self._plan(targets)[2] - self.own):
+            return None
+        place = "to disk" if to_disk else "to RAM"
+        text = f"`{wording.park_command(' '.join(chosen), to_disk)}` moves it {place} until you next use it"
+        command, _, freed = self._plan(self._in_the_way())
+        if self.size(freed) >= max(1, snapshot.threshold):
+            text += f", and `{command}` frees the {size(self.size(freed))} that this attempt has left"
+        gained = moved | freed
+        return f"{text}. {self.enough(self.size(gained - self.own), self._sure_gain(gained))}"
 
     def before_another_try(self, targets: Sequence[str | Finding] = ()) -> str:
         """The command that frees what the cell has left behind, if that is anything."""

@@ -9,13 +9,15 @@ import sys
 
 from nbmem import records
 from nbmem.blocks import layout
-from nbmem.render import reports, runs
+from nbmem.render import neighbors, reports, runs
 
 layout.register(records.Report, reports.report_blocks)
 layout.register(records.Explanation, reports.explanation_blocks)
 layout.register(records.Notice, reports.notice_blocks)
 layout.register(records.Finding, reports.finding_blocks)
 layout.register(records.OutOfMemory, reports.out_of_memory_blocks)
+layout.register(records.Moved, reports.moved_blocks)
+layout.register(records.Top, neighbors.top_blocks)
 layout.register(records.Crash, reports.crash_blocks)
 layout.register(records.Tracked, runs.tracked_blocks)
 layout.register(records.Cell, runs.cell_blocks)

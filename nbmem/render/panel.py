@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from nbmem import wording
 from nbmem.blocks import VERDICT_LABELS, Block, Line, inline, tag
-from nbmem.records import Cleanup, Curve, Device, Explanation, Finding, Holder, Report, Undo
+from nbmem.records import Cleanup, Curve, Device, Explanation, Finding, Holder, Moved, Report, Undo
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
 from nbmem.render.devices import device_bar, not_counted, unknowns
@@ -77,7 +77,10 @@ def holder(row: Holder) -> str:
     frees = tag("span", "quiet small", "frees at least " if row.at_least else f"frees {about(row.about)}")
     amount = tag("span", "", frees, f"<b>{size(row.retained)}</b>", title="What dropping it alone would free")
     notes = [f"{row._type} · {device_name(row.device)}"]
-    if row._shared_with:
+    if row.parked:
+        amount = tag("b", "", f"{size(row.reachable + row._mapped)} parked")
+        notes = [f"{row._type} · parked {wording.where_parked(row.parked)}"]
+    if row._shared_with and not row.parked:
         shared = size(row.reachable - row.retained)
         notes.append(f"Shares {shared} with {wording.listing(row._shared_with, 3)}")
     made = f"From cell {row.cell or row._made_in}" if row.cell or row._made_in else "Undated"
@@ -138,6 +141,11 @@ def cleanup(label: str, result: Cleanup) -> str:
         *map(line, result.notes),
         line(" ".join(figures), "quiet small"),
     )
+
+
+def moved(label: str, result: Moved) -> str:
+    kind = "done" if result.moved else "question"
+    return notice(kind, label, line(result.summary, "sentence"), *map(line, result.notes))
 
 
 def undo(label: str, result: Undo) -> str:

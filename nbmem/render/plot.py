@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from nbmem import wording
 from nbmem.errors import NbmemError
+from nbmem.heap import DISK
 from nbmem.records import NO_NAME, Cell
 from nbmem.render.reports import gpus_first
 
@@ -27,6 +28,7 @@ _MOST_GAPS = 120  # With more cells than this, bars are too thin for gaps betwee
 def figure(cells: Sequence[Cell]) -> Figure:
     cells = list(cells)
     devices = gpus_first(device for cell in cells for device in cell.change)
+    devices += [DISK] if any(on == DISK for cell in cells for _, on in cell._held) else []
     fig = Figure(figsize=(11, max(5.5, 3.2 * len(devices))), layout="constrained")
     all_axes = fig.subplots(len(devices), sharex=True, squeeze=False)[:, 0]
     for axes, device in zip(all_axes, devices, strict=True):
@@ -75,7 +77,9 @@ def _draw(axes: Any, device: str, cells: Sequence[Cell]) -> None:
     at_least = "" if are_exact[top] else "at least "
     where = f" in cell {cells[top].cell}" if cells[top].cell else ""
     title = f"{wording.device_name(device)} peaked at {at_least}{wording.size(peaks[top])}{where}"
-    axes.set_title(title, loc="left", fontsize=_FONT_SIZE + 3, fontweight="bold")
+    axes.set_title(
+        "Parked on disk" if device == DISK else title, loc="left", fontsize=_FONT_SIZE + 3, fontweight="bold"
+    )
     axes.set_ylabel(unit_name, fontsize=_FONT_SIZE)
     height = 1.06 * max(1, *below, peaks[top] / unit)
     axes.set(xlim=(-0.6, len(cells) - 0.4), ylim=(0, height), axisbelow=True)
@@ -96,6 +100,9 @@ def _figures(cell: Cell, device: str) -> tuple[int, int, bool]:
     """The level at the cell's end, its peak, and whether that peak is exact."""
     if device == "cpu" and cell._counted:
         return cell._counted
+    if device == DISK:
+        level = sum(nbytes for (_, on), nbytes in cell._held.items() if on == DISK)
+        return level, level, True
     start = cell.start.get(device, 0)
     return (
         start + cell.change.get(device, 0),

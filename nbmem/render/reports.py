@@ -16,11 +16,14 @@ from nbmem.records import (
     Finding,
     Holder,
     Layer,
+    Moved,
+    Neighbor,
     Notice,
     OutOfMemory,
     Report,
     Worker,
 )
+from nbmem.render import neighbors
 from nbmem.render.devices import device_blocks, total, unexplained
 from nbmem.wording import about, device_name, size
 
@@ -40,7 +43,16 @@ def report_blocks(report: Report) -> list[Block]:
     rows = first_few(sorted(report.holders, key=lambda row: -(row.retained + row.reachable / 8)))
     blocks += _holder_table(rows, report._from_file)
     blocks += and_more(len(report.holders) - len(rows), "smaller holder")
-    return [*blocks, *_worker_table(report.workers), *map(Line, report.notes)]
+    blocks += [*_worker_table(report.workers), *_neighbor_table(report.neighbors)]
+    return [*blocks, *map(Line, report.notes)]
+
+
+def _neighbor_table(rows: Sequence[Neighbor]) -> list[Block]:
+    return [Line("Other processes, as in `%memtop`:", "quiet"), *neighbors.table(rows)] if rows else []
+
+
+def moved_blocks(result: Moved) -> list[Block]:
+    return [Line(result.summary), *map(Line, result.notes), *_holder_table(result.parked)]
 
 
 def _holder_table(rows: Sequence[Holder], from_file: bool = False) -> list[Block]:
@@ -188,6 +200,9 @@ def finding_blocks(finding: Finding) -> list[Block]:
         + ("" if action.lossless else " (cannot be undone)")
         for at, action in enumerate(finding.actions if finding.number else ())
     ]
+    if finding._parkable and finding.number:
+        command = wording.park_command(finding._parkable, to_disk=finding.device == "cpu")
+        commands.append(f"`{command}`  Park it until you next use it")
     title = (
         about(finding._about) + by_device({finding.device: finding.bytes})
         if finding.bytes
@@ -215,7 +230,11 @@ def out_of_memory_blocks(result: OutOfMemory) -> list[Block]:
     blocks += [Line(result.summary, "heading"), *map(Line, result.advice.splitlines())]
     details: list[Block] = device_blocks(result.device, result.findings)
     details += _holder_table(result.holders)
-    details += [*layer_table(result.modules), *_worker_table(result.workers)]
+    details += [
+        *layer_table(result.modules),
+        *_worker_table(result.workers),
+        *_neighbor_table(result.neighbors),
+    ]
     details += (block for finding in result.findings[:_MOST_FINDINGS] for block in finding_blocks(finding))
     return [*blocks, Fold(Line("Details, as in `%memreport`", "quiet"), details)]
 

@@ -165,8 +165,8 @@ def undo_blocks(result: Undo) -> list[Block]:
         blocks.insert(0, Line(f"Brought back {wording.listing(result.restored, 12)}.", "heading"))
     blocks = blocks or [Line("There is nothing to undo.", "heading")]
     if result.remaining:
-        earlier = wording.count(result.remaining, "earlier cleanup")
-        blocks.append(Line(f"{earlier} can still be undone.", "quiet"))
+        others = wording.count(result.remaining, "other cleanup")
+        blocks.append(Line(f"{others} can still be undone.", "quiet"))
     return blocks
 
 

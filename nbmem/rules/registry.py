@@ -45,6 +45,7 @@ from nbmem.rules import (
 )
 from nbmem.wording import holding
 
+_OF_IDLE_MODELS = ("stale-model", "old-trials")  # Their subject is a variable that can be parked instead.
 RULES: list[Rule] = [
     dragged_along.find_idle_gradients,
     dragged_along.find_slices,
@@ -84,6 +85,8 @@ def diagnose(snapshot: Snapshot) -> list[Diagnosis]:
             if changes and not diagnosis.buffers:
                 diagnosis.buffers = snapshot.would_free(cut_of(changes))
             diagnosis.buffers = diagnosis.buffers - snapshot.claimed
+            if each.guesses_intent:  # Parking it has shown that the user means to keep it.
+                diagnosis.buffers = {n for n in diagnosis.buffers if not snapshot.heap.buffers[n].parked}
             if _savings(snapshot, diagnosis, changes):
                 list_actions(snapshot, diagnosis)
                 snapshot.claimed |= diagnosis.buffers
@@ -119,6 +122,7 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
             fix=fix or (_through_nbmem(diagnosis.kind, paths) if actions else None),
             _has_code_below=has_code_below,
             _about=heap.is_about(buffers),
+            _parkable=diagnosis.subject if diagnosis.kind in _OF_IDLE_MODELS else "",
             _is_training_bug=diagnosis.is_training_bug,
             safe=diagnosis.safe and bool(actions),
             action=next(iter(labels), None),

@@ -7,14 +7,15 @@ import traceback
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Set
 from itertools import compress
 from operator import attrgetter, not_
+from typing import Any
 
 from nbmem.analysis import estimate
 from nbmem.analysis.scan import Scope
 from nbmem.devices import host
-from nbmem.heap import WORKERS, Allocation, Extent, frames, safe_access
+from nbmem.heap import DISK, WORKERS, Allocation, Extent, frames, safe_access
 from nbmem.heap.python_data import PythonData
 from nbmem.heap.walk import Walk, reach
 from nbmem.history import Birth, Births, DroppedName, History, Lengths, NamedValue, NameHistory, Stamp
@@ -105,19 +106,7 @@ class CellScan:
         return set(filter(self._names.__contains__, {*self.used, *changed, *self.mentions.first_write}))
 
     def _walk_used(self, waiting: set[str], but: set[str]) -> set[str]:
-        """Returns these names, and those that the notebook's functions behind them read."""
-        walk, used = self.walk, set[str]()
-        while waiting := set(filter(self._names.__contains__, waiting)) - used:
-            used, first = used | waiting, len(walk.objects)
-            for name in sorted(waiting - but):
-                walk.add(self.namespace.get(name))
-            walk.drain()
-            for obj in walk.objects[first:]:
-                if type(obj) is types.FunctionType and obj.__globals__ is self.namespace:
-                    code = safe_access.code_names(obj.__code__)
-                    waiting |= code.read
-                    self.mentions.note_function(code.written, code.words)
-        return used
+        return walk_used(self.walk, self.namespace, self._names, self.mentions, waiting, but)
 
     def take_as_unchanged(self) -> None:
         """The cell's new memory is all elsewhere, so it only read the names that were too large to finish."""
@@ -149,6 +138,29 @@ class CellScan:
         return _bytes_by_name({name: self.extents_of[name] for name in names}, gained)
 
 
+def walk_used(
+    walk: Walk,
+    namespace: dict[str, Any],
+    known: Container[str],
+    mentions: Mentions,
+    waiting: set[str],
+    but: Set[str] = frozenset(),
+) -> set[str]:
+    """Returns the `known` among these names, and those that the notebook's functions behind them read."""
+    used = set[str]()
+    while waiting := set(filter(known.__contains__, waiting)) - used:
+        used, first = used | waiting, len(walk.objects)
+        for name in sorted(waiting - but):
+            walk.add(namespace.get(name))
+        walk.drain()
+        for obj in walk.objects[first:]:
+            if type(obj) is types.FunctionType and obj.__globals__ is namespace:
+                code = safe_access.code_names(obj.__code__)
+                waiting |= code.read
+                mentions.note_function(code.written, code.words)
+    return used
+
+
 def _left_behind(scope: Scope) -> Iterator[int]:
     """The ids of the cell's result, and of the variables of the user's functions that its error ended."""
     outcome = {name: slot.read() for name, slot in ipython.last_outcome(scope.shell).items()}
@@ -166,8 +178,10 @@ def _bytes_by_name(keys_of: dict[str, set[int]], memory: Mapping[int, Extent]) -
         for each in map(memory.__getitem__, keys & memory.keys()):
             if each.address not in counted and each.pool != WORKERS:  # A tensor can borrow an array's memory.
                 counted.add(each.address)
-                sizes[name, each.device] += each.nbytes
-    return sizes
+                if each.parked:
+                    sizes[f"{name} (parked)", DISK] += each.mapped
+                sizes[f"{name} (parked)" if each.parked else name, each.device] += each.nbytes
+    return +sizes
 
 
 class BytesByName:
@@ -204,6 +218,19 @@ class BytesByName:
                 keys |= before  # It is too large to walk, so it is assumed to keep what it had.
             if keys:
                 self.keys_of[name] = keys
+
+    def note_move(self, old: object, new: object, extent: Extent) -> None:
+        """Parking or waking has put `new` in the place of `old`. Call `recount` after the last."""
+        self._births.pass_on(old, new, extent)
+        if id(old) in self._memory and id(new) in self._births.stamps:
+            del self._memory[id(old)], self._stamps[id(old)]
+            if extent.parked and extent.parked.place == DISK:
+                extent = extent._replace(nbytes=0, mapped=extent.nbytes)
+            self._memory[id(new)], self._stamps[id(new)] = extent, self._births.stamps[id(new)]
+            for keys in self.keys_of.values():
+                keys.discard(id(new))  # A buffer that has died may have had this id.
+                if id(old) in keys:
+                    keys ^= {id(old), id(new)}
 
     def recount(self) -> None:
         self.drop_freed()

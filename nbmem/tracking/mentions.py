@@ -10,8 +10,8 @@ from collections.abc import Iterable
 _WORD = re.compile(r"[^\W\d]\w*")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
 OWN_MAGICS = (
-    *("memclean", "memfit", "memguard", "memmark", "mempanel"),
-    *("memplot", "memreport", "memtrack", "memundo", "memwhy"),
+    *("memclean", "memfit", "memguard", "memmark", "mempanel", "mempark", "memplot"),
+    *("memreport", "memtop", "memtrack", "memundo", "memwake", "memwhy"),
 )
 
 

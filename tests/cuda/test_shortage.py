@@ -68,7 +68,7 @@ def explained(notebook, code):
 
 def follow_advice(notebook, text):
     assert len(text.splitlines()) <= 5
-    for command in re.findall(r"`(%mem(?:clean|undo)[^`]*)`", text.replace("`%memundo` brings", "")):
+    for command in re.findall(r"`(%mem(?:clean|undo|park)[^`]*)`", text.replace("`%memundo` brings", "")):
         notebook.run(command)
 
 

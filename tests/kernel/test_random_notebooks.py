@@ -1,4 +1,4 @@
-"""Plays a random notebook without cleanups, with the safe cleanup, and with any cleanup and its undo.
+"""Plays a random notebook as it is, with the safe cleanup, with any cleanup and its undo, and with parking.
 
 `NBMEM_TEST_NOTEBOOKS=300 pytest -s tests/kernel/test_random_notebooks.py` plays more of them.
 """
@@ -22,7 +22,7 @@ LENGTH = 24
 def totals():
     counts = Counter()
     yield counts
-    print("\n", dict(counts))  # Of the cleanups, it counts those that freed something.
+    print("\n", dict(counts))  # It counts the cleanups that freed something, and parkings that moved it.
 
 
 def start(kernel):
@@ -60,15 +60,26 @@ def clean_and_undo(kernel, chance, names):
         preview = kernel.run(f"%memclean {targets} --dry-run", raises=None)
         if not (preview.error or (targets and "will not bring back" in preview.text)):
             done += frees_something(kernel, targets)
+    if done and names:
+        kernel.run(f"%memundo {chance.choice(names)}", raises=None)  # No cleanup may have removed that one.
     while "There is nothing to undo" not in kernel.run("%memundo").text:
         pass
     return done
 
 
+def park(kernel, chance, names):
+    """The next cells wake what they use. Some of it may be removed and brought back meanwhile."""
+    chosen = chance.sample(names, min(len(names), chance.choice([1, 2, 9])))
+    moved = bool(chosen) and "Parked " in kernel.run(f"%mempark {' '.join(chosen)} --disk").text
+    if chance.random() < 0.2:
+        clean_and_undo(kernel, chance, names)
+    return moved
+
+
 def undo_as_told(kernel, text):
-    told = re.search(r"a cleanup in cell \d+ removed `\w+`\. .*`%memundo`(?: (\d+) times)?", text)
+    told = re.search(r"a cleanup in cell \d+ removed `\w+`\. .*`(%memundo[^`]*)`", text)
     assert told, text
-    kernel.cells(*["%memundo"] * int(told[1] or 1))
+    kernel.run(told[1])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -77,7 +88,7 @@ def test_no_later_cell_can_tell(shared_kernel, totals, seed):
     cells = generate(chance, LENGTH)
     start(kernel)
     expected = [play(kernel, code) for code in cells]
-    for clean, share in ((clean_safely, 0.5), (clean_and_undo, 0.2)):
+    for clean, share in ((clean_safely, 0.5), (clean_and_undo, 0.2), (park, 0.4)):
         start(kernel)
         for number, (code, usual) in enumerate(zip(cells, expected, strict=True), 1):
             story = "\n".join([f"With {clean.__name__}:", *cells[:number]])

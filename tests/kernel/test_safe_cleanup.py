@@ -154,7 +154,7 @@ def test_a_name_error_says_which_cleanup_did_it_and_the_way_back(notebook):
     said = notebook.run("(lambda: opt.step())()", raises=True).text
     assert said == f"nbmem: a cleanup in cell {cleanup.count} removed `opt`. `%memundo` brings it back.\n"
     notebook.cells("%memclean x", "%memclean y --no-undo")
-    assert "`%memundo` 2 times" in notebook.run("opt", raises=True).text
+    assert "`%memundo opt` brings" in notebook.run("opt", raises=True).text
     assert "No copy was kept" in notebook.run("y", raises=True).text
     notebook.cells("%memundo\ndel x", "y = 1", "del y")
     assert [notebook.run(name, raises=True).text for name in ("x", "y", "model")] == [""] * 3

@@ -331,3 +331,32 @@ def test_saved_copies_are_private_and_go_with_the_kernel(tmp_path):
             other.run("%reload_ext nbmem")
             assert len(folders()) == 1 and abandoned not in folders()
     assert folders() == set()
+
+
+def test_undo_in_any_order(notebook):
+    notebook.run("first, second, third = mib(2) * 1, mib(2) * 2, {'part': mib(2) * 3}")
+    cleanups = notebook.cells("%memclean first", "%memclean second", "%memclean third")
+    listed = notebook.run("%memundo --list").text.splitlines()
+    assert listed[2] == f"`first`: Remove first (cell {cleanups[0].count}, 2.0 MiB on disk)"
+    assert "Did you mean first?" in notebook.run("%memundo frist", raises=True).error
+    assert "Write %memundo" in notebook.run("%memundo first --forget", raises=True).error
+    names = "sorted({'first', 'second', 'third'} & globals().keys())"
+    notebook.run("%memundo first")
+    assert notebook.value(names) == ["first"]
+    assert notebook.value("nbmem.undo('second').remaining") == 1
+    notebook.run("%memundo")
+    assert notebook.value("[int(each[-1]) for each in (first, second, third['part'])]") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("removal", ["%memclean model", "del model"])
+def test_an_early_cleanup_gets_what_a_later_one_saved_for_it(notebook, removal):
+    notebook.run("""
+        model, other = nn.Linear(1024, 1024), mib(2); optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(1024)).sum().backward(); optimizer.step(); total = model.weight.sum().item()
+    """)
+    notebook.cells("%memclean optimizer", removal, "%memclean other")
+    text = notebook.run("%memundo optimizer").text
+    notebook.run("weight = optimizer.param_groups[0]['params'][0]; assert weight.sum().item() == total")
+    assert notebook.value("'other' in globals()") is False
+    if removal != "del model":
+        assert "Remove model was undone too" in text and notebook.value("model.weight is weight")

@@ -7,6 +7,7 @@ PRELUDE = """
 import collections, copy, functools, pandas as pd, variables
 %config Nbmem.threshold = '16KiB'
 torch.manual_seed(0)
+nbmem.thresholds.LEAST_ON_DISK = 1  # These tensors are small, so that the test is quick.
 def matrix(): return torch.randn(96, 96)
 def mlp(): return nn.Sequential(nn.Linear(96, 96), nn.Tanh(), nn.Linear(96, 96))
 def fail(net, batch):

@@ -1,23 +1,23 @@
 """NVIDIA's GPUs, as PyTorch's caching allocator and the driver see them.
 
 PyTorch reserves segments from the driver, hands out blocks from them, and keeps freed blocks for reuse.
-`allocator` works out from a snapshot of those what `empty_cache()` would return, and `read_driver` gets what
+`allocator` works out from a snapshot of those what `empty_cache()` would return, and `nvml` gets what
 nvidia-smi shows. Only calls that open no CUDA context are used.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbmem import wording
-from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, PeakReader, Usage, amount_in
+from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, PeakReader, Share, Usage, amount_in
+from nbmem.devices.cuda import nvml
 from nbmem.devices.cuda.allocator import DEFAULT_POOL, DEFAULT_WORKSPACE, ROUNDING, Allocator, parse_segment
 from nbmem.heap import Extent, gc_queries, safe_access
 from nbmem.records import ByName, Device, Finding
@@ -54,8 +54,31 @@ class Cuda(Backend):
         return CudaLedger(name, buffers)
 
     def room(self, name: str) -> int | None:
-        gpu = _initialised_torch().cuda.get_device_properties(name)
-        return int(gpu.total_memory - self.usage()[name].used)
+        cuda, usage, index = _initialised_torch().cuda, self.usage()[name], int(name.removeprefix("cuda:"))
+        total = cuda.get_device_properties(index).total_memory
+        share = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
+        room = int(total * share) - usage.used
+        with contextlib.suppress(RuntimeError):  # After a device-side assert, the driver does not answer.
+            room = min(room, cuda.mem_get_info(index)[0] + usage.reserved - usage.used)
+        return room
+
+    def holds_unseen_pointers(self, name: str) -> str | None:
+        return "a captured CUDA graph" if any(_captured_graphs()) else None
+
+    def neighbors(self) -> Iterable[Share]:
+        torch, usage = _initialised_torch(), self.usage()
+        names = (f"cuda:{index}" for index in range(torch.cuda.device_count() if torch else 0))
+        by_uuid = {_uuid(name): name for name in names}
+        reserved = {_uuid(name): each.reserved for name, each in usage.items()}
+        return nvml.shares(by_uuid if torch else None, reserved)
+
+    def spare_cache(self) -> dict[str, int]:
+        found = {}
+        for name, usage in self.usage().items():
+            stats = _initialised_torch().cuda.memory_stats_as_nested_dict(name)
+            pinned = stats["inactive_split_bytes"]["all"]["current"]
+            found[_uuid(name)] = max(0, usage.reserved - usage.used - pinned)
+        return found
 
     def release_cache(self) -> str | None:
         if torch := _initialised_torch():
@@ -69,8 +92,10 @@ class Cuda(Backend):
         return None
 
     def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
-        if not (safe_access.is_a(error, RuntimeError) and _OUT_OF_MEMORY.search(text) and self.usage()):
+        if not (safe_access.is_a(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
             return None
+        if not self.usage():  # There may have been no room even for a context.
+            return FailedAllocation("cuda:0")
         index = re.search(r"GPU (\d+)", text)
         free, allowed = amount_in(text, "of which {} is free"), amount_in(text, "{} allowed")
         allocated = amount_in(text, "{} is allocated by PyTorch")
@@ -93,7 +118,6 @@ class Cuda(Backend):
 
 
 class CudaLedger(Ledger):
-    list_processes = "`!nvidia-smi`"
     prevent_fragmentation = (
         "To prevent it, start the kernel with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
     )
@@ -114,7 +138,7 @@ class CudaLedger(Ledger):
 
     def breakdown(self) -> Device:
         usage, gpu = Cuda().usage()[self.name], _initialised_torch().cuda.get_device_properties(self.name)
-        view = read_driver(str(gpu.uuid) if hasattr(gpu, "uuid") else None, usage.reserved)
+        view = nvml.read_driver(_uuid(self.name), usage.reserved)
         from_driver = ("used", "context", "other_processes")
         unknown = dict.fromkeys(from_driver, view.reason) if view.own is None else {}
         in_pools = sum(each.nbytes for each in self.buffers if each.pool)
@@ -184,6 +208,11 @@ def _initialised_torch() -> Any:
     return torch if is_initialized and is_initialized() else None
 
 
+def _uuid(name: str) -> str:
+    """Empty if this PyTorch does not tell."""
+    return str(getattr(_initialised_torch().cuda.get_device_properties(name), "uuid", ""))
+
+
 def _workspace_sizes(torch: Any, index: int) -> set[int]:
     getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
     sizes = {getattr(torch._C, name)() for name in getters if hasattr(torch._C, name)}
@@ -191,15 +220,23 @@ def _workspace_sizes(torch: Any, index: int) -> set[int]:
     return sizes or {32 * 2**20 if hopper else DEFAULT_WORKSPACE}
 
 
+def _instances_of(name: str) -> list[Any]:
+    base = safe_access.loaded("torch._C", name)
+    return gc_queries.instances(safe_access.subclasses(*type.__subclasses__(base))) if base else []
+
+
+def _captured_graphs() -> Iterator[tuple[int, ...]]:
+    """The private pool of each."""
+    for graph in _instances_of("_CUDAGraph"):
+        with contextlib.suppress(RuntimeError):  # A graph that has captured nothing has no pool.
+            yield tuple(safe_access.loaded("torch._C", "_CUDAGraph").pool(graph))
+
+
 def _pools_in_use() -> set[tuple[int, ...]]:
     """The private pools of the CUDA graphs and `MemPool` objects that are alive."""
-    graph, pool = (safe_access.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool"))
-    classes = [each for base in (graph, pool) if base for each in type.__subclasses__(base)]
-    found = set()
-    for obj in gc_queries.instances(safe_access.subclasses(*classes)):
-        with contextlib.suppress(RuntimeError):  # A graph that has captured nothing has no pool.
-            found.add(tuple(graph.pool(obj) if safe_access.is_a(obj, graph) else pool.id.__get__(obj)))
-    return found - {DEFAULT_POOL}
+    base = safe_access.loaded("torch._C", "_MemPool")
+    pools = (tuple(base.id.__get__(each)) for each in _instances_of("_MemPool"))
+    return {*_captured_graphs(), *pools} - {DEFAULT_POOL}
 
 
 def _finish_trace(torch: Any, words: Collection[str]) -> dict[str, tuple[int, bool]]:
@@ -218,53 +255,3 @@ def _drop_from_peak(events: list[dict[str, Any]]) -> int:
     # The events are replayed backwards, because a full history loses the oldest ones.
     steps = (-_SIGNS.get(e["action"], 0) * -(-e.get("size", 0) // ROUNDING) for e in reversed(events))
     return ROUNDING * max(accumulate(steps, initial=0))
-
-
-class DriverView(NamedTuple):
-    own: int | None = None
-    others: int | None = None
-    reason: str = ""  # why a figure is None
-
-
-def read_driver(uuid: str | None, reserved: int) -> DriverView:
-    """This process's and everybody else's use of a GPU on which PyTorch has `reserved` bytes."""
-    if uuid is None:
-        return DriverView(reason="this PyTorch does not tell which physical GPU it uses")
-    try:
-        import pynvml
-    except ImportError:
-        return DriverView(reason="NVML's bindings are missing (pip install nvidia-ml-py)")
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        return DriverView(reason=f"NVML did not start ({error})")
-    try:
-        return _query(pynvml, uuid, reserved)
-    except pynvml.NVMLError as error:
-        return DriverView(reason=f"NVML refused to list this GPU's processes ({error})")
-    finally:
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
-
-
-def _query(pynvml: Any, uuid: str, reserved: int) -> DriverView:
-    # The GPU is found by its UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-    except pynvml.NVMLError:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
-    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-    sizes = {process.pid: process.usedGpuMemory for process in processes}
-    if not sizes or None in sizes.values():
-        return DriverView(reason="the driver hides memory by process (usual on Windows, WSL and containers)")
-    # In a container NVML lists the host's pids. This process is then known only if no other is as large.
-    candidates = [pid for pid, used in sizes.items() if used >= reserved]
-    if os.getpid() not in candidates and len(candidates) != 1:
-        return DriverView(reason="NVML lists pids from outside this container, and several could be this one")
-    own = sizes[os.getpid() if os.getpid() in candidates else candidates[0]]
-    try:
-        # Version 2 leaves out the driver's own reserve, and covers processes that are not listed.
-        total = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used
-    except pynvml.NVMLError:
-        total = sum(sizes.values())
-    return DriverView(own, max(0, total - own))

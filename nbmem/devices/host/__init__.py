@@ -13,8 +13,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import psutil
+
 from nbmem import thresholds
-from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Usage, amount_in, cache_finding
+from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Share, Usage, amount_in, cache_finding
 from nbmem.devices.host import malloc, pools, process
 from nbmem.devices.host.limits import tightest_limit
 from nbmem.devices.host.workers import added_ram, latest_estimate
@@ -44,6 +46,15 @@ class Host(Backend):
     def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
         return HostLedger(name, buffers)
 
+    def neighbors(self) -> Iterator[Share]:
+        total = tightest_limit()
+        for each in psutil.process_iter(["memory_info"]):
+            if memory := each.info["memory_info"]:  # On Linux, `shared` is mostly the pages of libraries.
+                yield Share("cpu", "cpu", total, each.pid, memory.rss - getattr(memory, "shared", 0))
+
+    def spare_cache(self) -> dict[str, int]:
+        return {} if malloc.last_cached is None else {"cpu": malloc.last_cached}
+
     def release_cache(self) -> None:
         pools.release_arrows_pool()
         malloc.trim()
@@ -60,8 +71,6 @@ class Host(Backend):
 
 
 class HostLedger(Ledger):
-    list_processes = "`!ps -eo pid,rss,args --sort=-rss | head`"
-
     @cached_property
     def _caches(self) -> tuple[int | None, int]:
         """malloc's and Arrow's."""

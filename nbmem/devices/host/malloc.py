@@ -16,6 +16,7 @@ _INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordb
 _SECONDS_PER_CHUNK = 1e-7
 _BYTES_PER_QUERY = 1024 * MIB  # The answer takes a byte for each page, and RAM may be nearly full.
 _free_chunks = 0  # at the last reading
+last_cached: int | None = None  # the latest result of `cached`, for when there is no time for another
 
 
 class _Info(ctypes.Structure):
@@ -56,13 +57,15 @@ def kept() -> int:
 
 def cached() -> int | None:
     """An estimate of the freed memory that `trim` would hand back."""
+    global last_cached
     info = _info()
     if info is None:
         return None
     # malloc goes on counting trimmed pages as free, so take off those that are not resident.
     arenas = filter(_is_arena, process.read_mappings(with_files=False))
     trimmed = sum(absent_bytes(each.start, each.end - each.start) for each in arenas)
-    return max(0, int(info.fordblks) - trimmed)
+    last_cached = max(0, int(info.fordblks) - trimmed)
+    return last_cached
 
 
 def _is_arena(mapping: process.MappedRange) -> bool:
@@ -86,8 +89,10 @@ def absent_bytes(address: int, nbytes: int) -> int:
 
 
 def trim() -> None:
+    global last_cached
     if hasattr(_libc(), "malloc_trim"):
         _libc().malloc_trim(0)
+        last_cached = 0
 
 
 def is_whole_allocation(address: int, nbytes: int) -> bool:

@@ -68,6 +68,13 @@ def _process(pid: int) -> psutil.Process:
     return psutil.Process(pid)
 
 
+def is_users(pid: int) -> bool:
+    """Whether the process exists, and belongs to the user who runs this one."""
+    with contextlib.suppress(psutil.Error, OSError, ValueError, OverflowError):
+        return bool(psutil.Process(pid).username() == _process(os.getpid()).username())
+    return False
+
+
 def resident() -> int:
     pages = read_small_file("/proc/self/statm").split()
     return int(pages[1]) * mmap.PAGESIZE if pages else int(_process(os.getpid()).memory_info().rss)

@@ -27,7 +27,8 @@ from nbmem.heap import Cancelled, cancelled_if
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.panel import widgets
 from nbmem.ipython.panel.view import Offer, View
-from nbmem.ipython.panel.widgets import Clean, Job, UndoJob, Why, identity
+from nbmem.ipython.panel.widgets import Clean, Job, Park, UndoJob, Wake, Why, identity
+from nbmem.parking.manager import parking
 from nbmem.records import ByName, Holder, Report
 from nbmem.render import panel as markup
 from nbmem.session import Session
@@ -219,11 +220,23 @@ class Panel(Watcher):
         try:
             if isinstance(job, UndoJob):
                 self._undo(job)
+            elif isinstance(job, (Park, Wake)):
+                self._move(job)
             else:
                 self._clean(job)
         finally:
             with self._session.faults.contained("date new buffers"):
                 self._session.tracker.note_click(self._session.scope())
+                if self._session.guard:
+                    self._session.guard.record_between_cells()
+
+    def _move(self, job: Park | Wake) -> None:
+        parking.start_cell()  # The last cell has ended, so what it used may make room.
+        if isinstance(job, Park):
+            result = parking.park([job.name], job.disk, self._show_progress)
+        else:
+            result = parking.wake([job.name], self._show_progress)
+        self._add_outcome(markup.moved(job.label, result))
 
     def _explain(self, job: Why) -> None:
         with self._session.snapshot() as snapshot:
@@ -235,7 +248,7 @@ class Panel(Watcher):
 
     def _undo(self, job: UndoJob) -> None:
         if job.top == self._session.store.top:
-            self._add_outcome(markup.undo(job.label, self._session.undo(self._show_progress)))
+            self._add_outcome(markup.undo(job.label, self._session.undo((), self._show_progress)))
             self._last_undone = job.top
         elif job.top == self._last_undone:
             self._add_outcome(markup.message("question", job.label, "That cleanup has already been undone."))
@@ -274,6 +287,8 @@ class Panel(Watcher):
         """A change is never left half made, but the interrupt may have come after it."""
         if isinstance(job, Why):
             return "Interrupted."
+        if isinstance(job, (Park, Wake)):
+            return "Interrupted. What is parked wakes when it is used."
         if isinstance(job, UndoJob):
             is_done = job.top != self._session.store.top
             return "Interrupted, but it is already back." if is_done else "Interrupted. Nothing was undone."

@@ -12,7 +12,19 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import ipywidgets
 
-from nbmem.ipython.panel.widgets import Clean, Job, UndoJob, Why, Widgets, button_key, close, free, set_class
+from nbmem.ipython.panel.widgets import (
+    Clean,
+    Job,
+    UndoJob,
+    Wake,
+    Why,
+    Widgets,
+    button_key,
+    close,
+    free,
+    park,
+    set_class,
+)
 from nbmem.records import Finding, Holder, Report
 from nbmem.render import panel as markup
 from nbmem.wording import size
@@ -22,7 +34,7 @@ _TIME_TO_READ = 3.0  # seconds
 _NO_UNDO = "This cannot be undone."
 _NOT_A_VARIABLE = "This is not a variable. See the findings."
 _ORDERS: dict[str, Callable[[Holder], Any]] = {
-    "Largest": lambda row: -row.reachable,
+    "Largest": lambda row: -row.reachable - row._mapped * bool(row.parked),
     "Frees most": lambda row: (-row.retained, -row.reachable),
     "Newest": lambda row: -(row.cell or 0),
     "Longest unused": lambda row: row._used_in or 0,
@@ -181,13 +193,21 @@ class FindingRow(Row[Finding]):
         self._text, self._details = widgets.html(), widgets.html()
         choices = map(finding._choose, range(len(finding.actions)))
         self._buttons = [_ActionButton(widgets, outcomes, each) for each in choices]
-        inside = (widget for button in self._buttons for widget in button.widgets)
+        inside = [widget for button in self._buttons for widget in button.widgets]
+        self._park_job, self._park = park(finding._parkable, finding.device), None
+        if finding._parkable:
+            self._park = widgets.button(
+                self._park_job.label, lambda: widgets.request(self._park_job), "action"
+            )
+            inside.append(widgets.box("buttons", self._park))
         self.widget = widgets.box(f"finding finding-{finding.verdict}", self._text, self._details, *inside)
 
     def show(self, item: Finding, queued: Collection[Job]) -> None:
         self._text.value, self._details.value = markup.finding(item), markup.finding_details(item)
         for button in self._buttons:
             button.show(queued)
+        if self._park:
+            set_class(self._park, "queued", self._park_job in queued)
 
     def leave(self) -> None:
         for button in self._buttons:
@@ -245,7 +265,13 @@ class HolderRow(Row[Holder]):
         self._free = widgets.button("Free", lambda: self._request(self._free_job), "action")
         self._free.disabled = holder._binding is None
         self._free.tooltip = f"Remove {holder.name}, with undo" if holder._binding else _NOT_A_VARIABLE
-        buttons = widgets.box("buttons", self._why, self._free)
+        name = holder.name
+        self._move_job: Job = Wake(f"Wake {name}", name) if holder.parked else park(name, holder.device)
+        word = "Wake" if holder.parked else "Park"
+        self._move = widgets.button(word, lambda: self._request(self._move_job), "action")
+        self._move.tooltip = f"{self._move_job.label} {'now' if holder.parked else 'until a cell uses it'}"
+        set_class(self._move, "hidden", not (holder.parked or holder._is_parkable) or holder._binding is None)
+        buttons = widgets.box("buttons", self._why, self._move, self._free)
         self.widget = widgets.box("holder", self._text, buttons, self.answer)
 
     def show(self, item: Holder, queued: Collection[Job]) -> None:
@@ -253,6 +279,7 @@ class HolderRow(Row[Holder]):
             self.answer.value = ""
         self._holder, self._text.value = item, markup.holder(item)
         set_class(self._why, "queued", self._why_job in queued)
+        set_class(self._move, "queued", self._move_job in queued)
         set_class(self._free, "queued", self._free_job in queued)
 
     def _ask_why(self) -> None:
@@ -317,7 +344,7 @@ class HolderList:
         sizes: Counter[str] = Counter()
         for row in holders:
             sizes[row.name] += row.reachable
-        self._holders = [row for row in holders if row.reachable * 1000 >= sizes[row.name]]
+        self._holders = [row for row in holders if row.parked or row.reachable * 1000 >= sizes[row.name]]
         self._queued = queued
         self._arrange()
 

@@ -117,7 +117,25 @@ class Why:
     holder: Holder
 
 
-Job = Clean | UndoJob | Why
+@dataclass(frozen=True)
+class Park:
+    label: str
+    name: str
+    disk: bool
+
+
+@dataclass(frozen=True)
+class Wake:
+    label: str
+    name: str
+
+
+Job = Clean | UndoJob | Why | Park | Wake
+
+
+def park(name: str, device: str) -> Park:
+    """What is in RAM can only go to disk."""
+    return Park(f"Park {name}{' on disk' if device == 'cpu' else ''}", name, disk=device == "cpu")
 
 
 def free(holder: Holder) -> Clean:
@@ -131,5 +149,7 @@ def identity(item: Finding | Holder) -> Hashable:
 
 def button_key(item: Finding | Holder) -> Hashable:
     """Changes whenever cleaning `item` would do something else, so that it then gets a new button."""
-    details = item._binding if isinstance(item, Holder) else (item.actions, item.safe, item.verdict)
+    details = (
+        (item._binding, item.parked) if isinstance(item, Holder) else (item.actions, item.safe, item.verdict)
+    )
     return identity(item), item._shown, details

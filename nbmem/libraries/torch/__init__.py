@@ -2,7 +2,8 @@
 
 `tensors` and `autograd` have the readers that add those references to a walk. `models` takes modules and
 optimizers apart, `layers` sums them up by layer, `saving` rebuilds tensors for undo, `steps` tells the
-guard what an optimizer's step needs, and `loaders` gives a DataLoader its workers.
+guard what an optimizer's step needs, and `loaders` gives a DataLoader its workers. `moving` moves storages
+for `%mempark`, and `parked` knows which are away.
 """
 
 from __future__ import annotations

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from nbmem.heap import safe_access
+from nbmem.heap import RAM, Parked, safe_access
 from nbmem.libraries import CHUNK, DataFile, Recipe, recipe
 from nbmem.libraries.numpy import flat_bytes, start_of
-from nbmem.libraries.torch import autograd, tensors
+from nbmem.libraries.torch import autograd, parked, tensors
 from nbmem.libraries.torch.tensors import field
 
 
@@ -52,7 +52,8 @@ def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any], 
 def storage_recipe(storage: Any, file: DataFile, lender: Any) -> Recipe:
     """A storage from `from_numpy` or `frombuffer` goes on sharing the memory of its `lender`."""
     if lender is None or tensors.is_storage(lender):
-        return _read_storage, (file, write_storage(file, storage), storage.nbytes(), str(storage.device))
+        position, mark = write_storage(file, storage), parked.marks.get(id(storage))
+        return _read_storage, (file, position, storage.nbytes(), str(storage.device), mark and mark.home)
     return _storage_in, (lender, storage.data_ptr() - start_of(lender), storage.nbytes())
 
 
@@ -63,29 +64,31 @@ def _storage_in(owner: Any, offset: int, nbytes: int) -> Any:
     return torch.from_numpy(part).untyped_storage()
 
 
-def _as_bytes(storage: Any) -> Any:
+def as_bytes(storage: Any) -> Any:
     torch = sys.modules["torch"]
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def write_storage(file: DataFile, storage: Any) -> int:
     """Returns the position to give to `read_into`. A GPU's storage passes through RAM a chunk at a time."""
-    flat, position = _as_bytes(storage), int(file.file.tell())
+    flat, position = as_bytes(storage), int(file.file.tell())
     for start in range(0, len(flat), CHUNK):
         part = flat[start : start + CHUNK].cpu()
         file.write(part.data_ptr(), len(part))
     return position
 
 
-def _read_storage(file: DataFile, position: int, nbytes: int, device: str) -> Any:
+def _read_storage(file: DataFile, position: int, nbytes: int, device: str, home: str | None) -> Any:
     torch = sys.modules["torch"]
     storage = torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
     read_into(file, position, storage)
+    if home and home != device:
+        parked.mark(storage, Parked(RAM, home))
     return storage
 
 
 def read_into(file: DataFile, position: int, storage: Any) -> None:
-    torch, flat = sys.modules["torch"], _as_bytes(storage)
+    torch, flat = sys.modules["torch"], as_bytes(storage)
     for start in range(0, len(flat), CHUNK):
         part = flat[start : start + CHUNK]
         staged = part if part.is_cpu else torch.empty(len(part), dtype=torch.uint8, device="cpu")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from nbmem.devices.host import malloc
 from nbmem.heap import Allocation, Extent, Reader, safe_access
+from nbmem.libraries.torch import parked
 
 BASE_STEP = "._base"  # How a path goes from a view to its base.
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -208,6 +209,8 @@ class TensorReader(Reader):
         if first is None or not first.own or not all(map(storage.resizable, storages)):
             return None
         if first.device == "cpu":
+            if parked.marks and not parked.marks.keys().isdisjoint(map(id, storages)):
+                return None
             if not all(map(tensor.is_cpu.__get__, objects)) or any(map(storage._get_filename, storages)):
                 return None
         elif len(set(map(storage.device.__get__, storages))) > 1:
@@ -253,7 +256,7 @@ class StorageReader(Reader):
             return None
         # `torch.from_file` gives storages that claim to be resizable, so ask about files as well.
         own = base.resizable(obj) and not (name == "cpu" and base._get_filename(obj))
-        return Extent(name, address, nbytes, own, watchable=True)
+        return Extent(name, address, nbytes, own, watchable=True, parked=parked.marks.get(id(obj)))
 
     def start(self, obj: Any) -> int | None:
         extent = self.extent(obj)
