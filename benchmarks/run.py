@@ -1,6 +1,6 @@
 """Measures nbmem beside its peers in real kernels, and prints ratios. See docs/performance.md.
 
-python benchmarks/run.py [reports] [cells] [loops] [load] [scale] [history]
+python benchmarks/run.py [reports] [cells] [loops] [load] [scale] [history] [parking]
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from support.gpu import has_real_gpu, simulated_environment
 from support.kernel import Kernel
 
 BERT = """
@@ -97,13 +98,35 @@ import torch
 net = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
 optimizer, x = torch.optim.Adam(net.parameters()), torch.ones(64, 256)
 """
+MOVES = """
+import transformers
+model = transformers.BertModel(transformers.BertConfig()).cuda()
+sizes = [each.nbytes / 2**20 for each in model.parameters()]
+moves = {
+    "cpu": lambda: (model.cpu(), torch.cuda.empty_cache()),
+    "cuda": model.cuda,
+    "park": lambda: nbmem.park("model"),
+    "wake": lambda: nbmem.wake("model"),
+    "disk": lambda: nbmem.park("model", disk=True),
+    "read": lambda: nbmem.wake("model"),
+    "report": nbmem.report,
+}
+
+def gpu_mib(work):
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20
+
+def round_of(measure):
+    return {name: measure(lambda: (work(), torch.cuda.synchronize())) for name, work in moves.items()}
+"""
 IPYEXPERIMENTS = "import ipyexperiments; experiment = ipyexperiments.IPyExperimentsCPU()"
 _BYTECODE = tempfile.TemporaryDirectory()
 
 
-def kernel_with(*cells: str) -> Kernel:
+def kernel_with(*cells: str, **variables: str) -> Kernel:
     """With compiled bytecode, as after an ordinary install."""
-    kernel = Kernel(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=_BYTECODE.name)
+    kernel = Kernel(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=_BYTECODE.name, **variables)
     kernel.cells(*cells)
     return kernel
 
@@ -262,8 +285,28 @@ def history() -> None:
         row("The cost of cell 10,000 / that of the first", ratios[1] / ratios[0], "x", **added)
 
 
+def parking() -> None:
+    """On a GPU if there is one, and otherwise on cudasim."""
+    variables = {} if has_real_gpu() else simulated_environment()
+    with kernel_with("%load_ext nbmem", TOOLS, MOVES, **variables) as kernel:
+        rounds = [kernel.value("round_of(timed)") for _ in range(12)][1:]
+        took = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+        for own, plain in (("park", "cpu"), ("wake", "cuda")):
+            beside = {name: f"{1000 * took[name]:.0f} ms" for name in (own, plain, "report")}
+            ratio = (took[own] - took["report"]) / took[plain]
+            row(f"nbmem.{own}() less one report / model.{plain}()", ratio, "x", 1.2, **beside)
+        row("To disk / model.cpu()", took["disk"] / took["cpu"], "x")
+        row("From disk / model.cuda()", took["read"] / took["cuda"], "x")
+        ram, gpu, sizes = kernel.value("round_of(extra_mib), round_of(gpu_mib), sizes")
+        largest = round(max(sizes))
+        row("Extra RAM to park, beyond the copy", ram["park"] - sum(sizes), " MiB", largest)
+        row("Extra RAM to park on disk", ram["disk"], " MiB", largest)
+        row("Extra RAM to wake, from either place", max(ram["wake"], ram["read"]), " MiB", largest)
+        row("Extra GPU memory to wake", max(gpu["wake"], gpu["read"]), " MiB", largest)
+
+
 SECTIONS: dict[str, Callable[[], None]] = {
-    each.__name__: each for each in (reports, cells, loops, load, scale, history)
+    each.__name__: each for each in (reports, cells, loops, load, scale, history, parking)
 }
 
 if __name__ == "__main__":

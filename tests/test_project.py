@@ -76,7 +76,8 @@ def test_the_reference_has_every_setting():
 
 
 def test_the_reference_has_every_flag_of_the_command():
-    usage = subprocess.check_output([sys.executable, "-m", "nbmem", "check", "--help"], text=True)
+    helps = ([sys.executable, "-m", "nbmem", command, "--help"] for command in ("check", "top"))
+    usage = "".join(subprocess.check_output(each, text=True) for each in helps)
     assert flags_in(section("The command")) == flags_in(usage) - {"-h", "--help"}
 
 
