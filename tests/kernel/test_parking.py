@@ -73,7 +73,8 @@ def test_identity_ties_views_and_hooks_are_kept(notebook):
         weight, row, state = model[0].weight, model[0].weight[3], model.state_dict()
         version, waves = weight._version, torch.randn(2**16, dtype=torch.cfloat)
         with torch.inference_mode(): inferred = torch.ones(2**18)
-        box = dict(model=model, waves=waves.conj()[::2].detach(), inferred=inferred, wide=mib(1)[:1].expand(9))
+        box = dict(model=model, waves=waves.conj()[::2].detach(), inferred=inferred)
+        box["wide"] = mib(1)[:1].expand(9)
         expected = waves.conj()[::2].resolve_conj()
     """)
     assert "stays" not in notebook.run("%mempark box --disk").text

@@ -214,7 +214,7 @@ def test_what_undo_needs_is_freed_later_and_still_comes_back(notebook, second):
     notebook.cells(LINKED, "%memclean model", second)
     assert notebook.value("watch() is None")
     if second == "%memclean opt":
-        assert "1 earlier cleanup" in notebook.run("%memundo").text
+        assert "1 other cleanup" in notebook.run("%memundo").text
     assert "Brought back model." in notebook.run("%memundo").text
     notebook.run("assert model.weight.sum().item() == expected")
     if second == "%memclean opt":
