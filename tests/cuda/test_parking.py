@@ -153,3 +153,16 @@ def test_an_object_around_a_transformer(notebook):
     """)
     assert "stays" not in notebook.run("%mempark trainer").text and notebook.value("taken() - before") == 0
     notebook.run("trainer();")
+
+
+def test_the_way_to_disk_and_back_needs_no_room_in_ram(simulated_environment):
+    with Kernel(**simulated_environment) as kernel:
+        prepare(kernel).run("""
+            def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+            model = nn.Sequential(*(nn.Linear(768, 3072, device="cuda") for _ in range(40)))
+            torch.empty(30 * 2**18)  # From now on, malloc keeps blocks of up to this size when they are freed.
+            nbmem.report(); open("/proc/self/clear_refs", "w").write("5")
+        """)
+        before = kernel.value("peak()")
+        kernel.cells("%mempark model --disk", "%memwake model", "%memclean model", "%memundo")
+        assert kernel.value("peak()") - before < 64 and kernel.value("model[0].weight.is_cuda")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import sys
 from typing import Any
 
@@ -69,12 +70,23 @@ def as_bytes(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _in_ram(part: Any) -> Any:
+    """The part itself, or a buffer of its size. malloc would keep such buffers, and seldom reuse them."""
+    if part.is_cpu:
+        return part
+    return sys.modules["torch"].frombuffer(
+        mmap.mmap(-1, len(part), access=mmap.ACCESS_COPY), dtype=part.dtype
+    )
+
+
 def write_storage(file: DataFile, storage: Any) -> int:
     """Returns the position to give to `read_into`. A GPU's storage passes through RAM a chunk at a time."""
     flat, position = as_bytes(storage), int(file.file.tell())
     for start in range(0, len(flat), CHUNK):
-        part = flat[start : start + CHUNK].cpu()
-        file.write(part.data_ptr(), len(part))
+        part = flat[start : start + CHUNK]
+        if (staged := _in_ram(part)) is not part:
+            staged.copy_(part)
+        file.write(staged.data_ptr(), len(part))
     return position
 
 
@@ -88,10 +100,10 @@ def _read_storage(file: DataFile, position: int, nbytes: int, device: str, home:
 
 
 def read_into(file: DataFile, position: int, storage: Any) -> None:
-    torch, flat = sys.modules["torch"], as_bytes(storage)
+    flat = as_bytes(storage)
     for start in range(0, len(flat), CHUNK):
         part = flat[start : start + CHUNK]
-        staged = part if part.is_cpu else torch.empty(len(part), dtype=torch.uint8, device="cpu")
+        staged = _in_ram(part)
         file.read(position + start, staged.data_ptr(), len(part))
         if staged is not part:
             part.copy_(staged)
