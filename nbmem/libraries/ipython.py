@@ -42,6 +42,8 @@ class IPython(Library):
 
     def namespaces(self, shell: Any) -> dict[str, object]:
         parts = {f"{_SHELL}.{name}": getattr(shell, name, None) for name in _SHELL_PARTS}
+        # Every traceback of a cell leads to the kernel's application, through its `excepthook`.
+        parts[f"{_SHELL}.kernel.parent"] = getattr(parts[f"{_SHELL}.kernel"], "parent", None)
         return {} if shell is None else {_SHELL: shell, **parts}
 
     def registry_advice(self, objects: list[Any], dropped_note: str) -> RegistryAdvice | None:

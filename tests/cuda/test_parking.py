@@ -160,7 +160,7 @@ def test_the_way_to_disk_and_back_needs_no_room_in_ram(simulated_environment):
         prepare(kernel).run("""
             def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
             model = nn.Sequential(*(nn.Linear(768, 3072, device="cuda") for _ in range(40)))
-            torch.empty(30 * 2**18)  # From now on, malloc keeps blocks of up to this size when they are freed.
+            torch.empty(30 * 2**18)  # From now on, malloc keeps freed blocks of up to this size.
             nbmem.report(); open("/proc/self/clear_refs", "w").write("5")
         """)
         before = kernel.value("peak()")

@@ -91,6 +91,12 @@ def test_clean_up_leaves_what_appeared_after_the_click(notebook, panel):
     assert notebook.value("sys.last_traceback.tb_next.tb_next.tb_frame.f_locals['batch'].numel()") == 2**21
 
 
+def test_an_error_does_not_make_a_holder_of_the_kernel(notebook, panel):
+    notebook.run("data = mib(4)")
+    notebook.run("1 / 0", raises=True)
+    assert [row["name"] for row in notebook.report()["holders"]] == ["data"]
+
+
 def test_a_thousand_holders_take_a_page_of_widgets(notebook, panel):
     notebook.run("globals().update({f'x{n}': torch.ones(n + 1) for n in range(1000)})")
     panel.expect("1 to 10 of 1,000")
