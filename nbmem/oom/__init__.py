@@ -27,6 +27,7 @@ def explain(
         return None
     failure = Failure(snapshot, report, request, limit, earlier)
     cause = causes.main_cause(failure)
+    more = [*causes.about_neighbors(failure, cause), *causes.alternative(failure, cause)]
     on_device = (row for row in report.holders if row.device == request.device)
     holders = [row for row in on_device if _MINOR_HOLDER * row.reachable >= failure.used]
     return OutOfMemory(
@@ -34,7 +35,7 @@ def explain(
         requested=request.nbytes,
         cause=cause.name,
         summary=cause.summary,
-        advice="\n".join([cause.advice, *causes.about_neighbors(failure, cause)]),
+        advice="\n".join([cause.advice, *more]),
         findings=tuple(failure.findings),
         holders=tuple(sorted(holders, key=lambda row: -row.retained - row.reachable / 8)[:5]),
         modules=failure.layers if cause.name == "too-large" else (),

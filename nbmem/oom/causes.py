@@ -128,6 +128,12 @@ def other_process(failure: Failure) -> Cause | None:
     return Cause("other-process", others, f"{name}: {size(others)} is held by {whose}.", advice)
 
 
+def alternative(failure: Failure, cause: Cause) -> list[str]:
+    """The user may have no say over another process, so unused variables that would do are named too."""
+    own = unused(failure) if cause.name in ("other-process", "other-library") else None
+    return [f"Or make room here: {own.summary} {own.advice}"] if own and own.nbytes >= failure.needed else []
+
+
 def about_neighbors(failure: Failure, cause: Cause) -> list[str]:
     """The largest of them if they are the cause, and otherwise a notebook that has much of the device."""
     if cause.name == "other-process":

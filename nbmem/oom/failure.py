@@ -136,7 +136,7 @@ class Failure:
         snapshot = self.snapshot
         owners = (Owner(Kind.NAME, name) for name in sorted(snapshot.history.overwritten))
         sizes = {owner.name: self.size(self.own & set(snapshot.buffers_by_owner[owner])) for owner in owners}
-        return [name for name, nbytes in sizes.items() if nbytes >= thresholds.SIGNIFICANT_SHARE * self.used]
+        return [name for name, nbytes in sizes.items() if nbytes > thresholds.SIGNIFICANT_SHARE * self.used]
 
     def _plan(self, targets: Sequence[str | Finding]) -> tuple[str, Plan, set[int]]:
         """A command, its plan, and the buffers that it frees. It drops this error's traceback too."""

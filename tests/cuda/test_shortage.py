@@ -220,6 +220,19 @@ def test_another_process(notebook):
     assert "The job is too large" in explained(notebook, "mib(900)")
 
 
+def test_parking_is_offered_beside_another_process(notebook):
+    notebook.run("os.environ['CUDASIM_FOREIGN_MIB'] = '400'; painter = nn.Linear(8192, 8192, device='cuda')")
+    text = explained(notebook, "mib(150)")
+    assert "Another process: 400 MiB" in text and "Or make room here: `painter` holds 256 MiB" in text
+    notebook.cells(re.search(r"%mempark[^`]+", text)[0], "mib(150);")
+
+
+def test_the_first_tensor_on_the_device_is_too_large(simulated_environment):
+    with Kernel(**simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
+        kernel.run("%load_ext nbmem\nimport torch")
+        assert "The job is too large" in explained(kernel, "big = torch.empty(200 * 2**20, device='cuda')")
+
+
 @pytest.mark.parametrize(("kind", "fraction"), [*((kind, 1.0) for kind in MODELS), ("transformer", 0.5)])
 def test_the_recommended_batch_runs_and_a_quarter_more_does_not(notebook, kind, fraction):
     if kind == "resnet":
