@@ -10,7 +10,7 @@ from nbmem.blocks import Block, Line, Table, mini_bars
 from nbmem.records import Neighbor, Top
 from nbmem.wording import device_name, size
 
-_COLUMNS = ("`Notebook or program", "Device", ">Size", ">Only cache", ">Idle for", ">Pid", "User")
+_COLUMNS = ("`Process", "Device", ">Size", ">Cache", ">Idle", ">Pid", "User")
 
 
 def top_blocks(top: Top) -> list[Block]:
@@ -23,7 +23,7 @@ def top_blocks(top: Top) -> list[Block]:
             hidden = ", which is hidden from this process" if device.startswith("gpu:") else ""
             title = f"{device}{hidden}: {size(used)} used of {size(total)}"
         rows = [row for row in top.neighbors if row.device == device]
-        blocks += [Line(title, "heading"), *table(rows, top._own_pid)]
+        blocks += [Line(title, "heading"), *table(rows, top._own_pid, with_device=False)]
     if len(top.total) == 1:
         blocks.append(Line("NVML shows no GPU here.", "quiet"))
     others = (
@@ -32,11 +32,12 @@ def top_blocks(top: Top) -> list[Block]:
     return [*blocks, *(Line(sentence(row)) for row in list(others)[:1])]
 
 
-def table(rows: Sequence[Neighbor], own_pid: int = 0) -> list[Block]:
+def table(rows: Sequence[Neighbor], own_pid: int = 0, with_device: bool = True) -> list[Block]:
+    columns = [each for each in _COLUMNS if with_device or each != "Device"]
     cells = [
         (
             _title(row) + (" (this one)" if row.pid == own_pid else ""),
-            device_name(row.device),
+            *[device_name(row.device)] * with_device,
             size(row.bytes),
             "" if row.cached is None else size(row.cached),
             "" if row.idle is None else _idle(row.idle) if row.idle else "busy",
@@ -48,7 +49,7 @@ def table(rows: Sequence[Neighbor], own_pid: int = 0) -> list[Block]:
     bars = mini_bars(
         [(max(0, (row.bytes or 0) - (row.cached or 0)), row.bytes or 0) for row in rows] or [(0, 0)]
     )
-    return [Table(_COLUMNS, cells, bars)] if rows else []
+    return [Table(columns, cells, bars)] if rows else []
 
 
 def sentence(row: Neighbor) -> str:
