@@ -108,7 +108,7 @@ class Parking(Unwalked):
             self._move_out(plan, progress)
         except NbmemError as error:
             remedy = "Nothing is lost, and it wakes when it is used. Make room, and park it again."
-            raise NbmemError(f"{wording.listing(chosen)} is only partly parked: {error}. {remedy}") from None
+            raise NbmemError(f"Only part of {what} was parked: {error}. {remedy}") from None
         except KeyboardInterrupt:
             print(f"Interrupted. What has been parked of {what} wakes when it is used.", file=sys.stderr)
             raise
@@ -129,13 +129,13 @@ class Parking(Unwalked):
         if plan.notes:
             return plan, f"Nothing of {what} could be parked."
         if storages & selection.parked:
-            return plan, f"{what} is already parked."
+            return plan, f"The tensors of {what} are already parked."
         if not storages:
-            return plan, f"{what} has no torch tensors, so there is nothing to park."
+            return plan, f"There are no torch tensors in {what}, so there is nothing to park."
         if disk:
             return plan, f"The tensors of {what} are small, or mapped from files already, so none was parked."
         command = wording.park_command(" ".join(chosen), to_disk=True)
-        return plan, f"{what} has nothing on a GPU. `{command}` moves it from RAM to disk."
+        return plan, f"Nothing of {what} is on a GPU. `{command}` moves it from RAM to disk."
 
     def _move_out(self, plan: Plan, progress: ShowProgress) -> None:
         self._holders |= plan.holders
@@ -152,7 +152,7 @@ class Parking(Unwalked):
         with self._working():
             self._given_up.clear()
             found = self._wake(lambda snapshot: _nodes_named(snapshot, chosen), progress, list(chosen))
-        return found or Moved(f"{wording.code(chosen)} is not parked.")
+        return found or Moved(f"Nothing of {wording.code(chosen)} is parked.")
 
     def _wake(self, find: FindNodes, progress: ShowProgress, chosen: list[str]) -> Moved | None:
         """None if nothing that `find` leads to is parked."""

@@ -297,7 +297,7 @@ def test_the_buttons(notebook):
         ("%mempark net", "no torch tensors"),
         ("%mempark 'model', model --disk  # twice\n%mempark model --disk", "already parked"),
         ("%memwake", "Give the names"),
-        ("%memwake model", "is not parked"),
+        ("%memwake model", "Nothing of `model` is parked"),
         ("nbmem.park(model)", "Quote the name"),
     ],
 )
