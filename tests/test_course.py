@@ -26,7 +26,7 @@ SHOWN = {
         "`results` keeps 4 Sequential models",
         "Take 3 models|Take 4 models",
         "Parked `best` on disk: 16 MiB|Parked `best` on disk: 32 MiB",
-        "MiB to RAM). True",
+        "MiB to RAM).True",
     ],
     "6": [
         "activations for backward",

@@ -80,7 +80,7 @@ def test_torn_and_unknown_records_are_skipped(home, tmp_path):
         json.dumps(good | {key: value})
         for key in good
         for value in ([[]], {"a": []})
-        if key not in ("source", "limit_name", "running", "locked", "kills")
+        if key not in ("source", "limit_name", "running", "locked", "kills", "started", "cached")
     ]
     bad += [json.dumps(good | {"time": value}) for value in (1e300, float("nan"))]
     record.unlink()

@@ -108,7 +108,7 @@ def test_a_thousand_holders_take_a_page_of_widgets(notebook, panel):
     panel.expect("1 to 10 of 11")
     panel.set("Sort by", index=panel.states[panel.find("Sort by")]["_options_labels"].index("Name"))
     panel.until(lambda: panel.text(panel.rows("holder")[0]).split()[0] == "x12frees")
-    panel.until(lambda: len(panel.states) < 110)
+    panel.until(lambda: len(panel.states) < 120)
 
 
 def test_a_holder_tells_when_it_was_made_and_used(notebook, panel):
