@@ -3,12 +3,14 @@
 import re
 
 import pytest
+import torch
 
 from support import needs_glibc
 from support.kernel import MIB
 from support.widgets import Widgets
 
 pytestmark = needs_glibc
+IS_OLD_TORCH = torch.__version__ < "2.8"
 HELPERS = """
     import copy, io, os, threading, time, types
     def ram():
@@ -59,7 +61,8 @@ def test_ram_is_given_back_and_deleting_frees_the_copy(notebook):
     assert rows["model"] == rows["optimizer"] == ("disk", made)
     assert "32 MiB parked on disk" in notebook.run("%mempark").text
     assert "Parked on disk" in notebook.run("figure = %memplot -o\nfigure.axes[-1].get_title('left')").result
-    assert notebook.run("loss.item();").text == "" and on_disk(notebook) == 64
+    if not IS_OLD_TORCH:
+        assert notebook.run("loss.item();").text == "" and on_disk(notebook) == 64
     notebook.run("del model, optimizer, loss")
     assert on_disk(notebook) == 0 and "Nothing is parked" in notebook.run("%mempark").text
 
@@ -191,6 +194,7 @@ def test_what_seems_to_be_in_the_way_and_is_not(notebook):
     assert "stays" not in text and on_disk(notebook) == 28
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="it cannot tell who owns the mapping, so the weights stay")
 def test_weights_that_lie_in_one_checkpoint_file(notebook):
     notebook.run("""
         torch.save(net().state_dict(), "net.pt")

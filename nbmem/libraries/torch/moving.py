@@ -59,7 +59,8 @@ def copy_to_file(storage: Any, folder: Path, advance: Advance) -> Any:
             saving.write_storage(DataFile(file, advance), storage)
             file.flush()
             os.fsync(descriptor)  # A full disk may only raise an error now.
-        return sys.modules["torch"].UntypedStorage.from_file(path, False, storage.nbytes())
+        mapped = sys.modules["torch"].UntypedStorage.from_file(path, False, storage.nbytes())
+        return storage_of(saving.as_bytes(mapped))  # In torch 2.6, tensors give another object than `mapped`.
     finally:
         with contextlib.suppress(OSError):  # Windows refuses. There it goes with the folder.
             os.unlink(path)
