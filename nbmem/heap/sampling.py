@@ -76,8 +76,8 @@ def size_function(cls: type) -> Callable[[Any], int]:
     if base := next((each for each in _SIZED_BASES if issubclass(cls, each)), None):
         return lambda obj: base.__sizeof__(obj) + header
     fixed: int = vars(type)["__basicsize__"].__get__(cls) + header
-    if is_collected and vars(type)["__dictoffset__"].__get__(cls):
-        # Python keeps an instance's attributes in an array beside it.
+    if sys.version_info >= (3, 11) and is_collected and vars(type)["__dictoffset__"].__get__(cls):
+        # Python keeps an instance's attributes in an array beside it. Before 3.11 they are in its dict.
         return lambda obj: fixed + _POINTER * (len(gc.get_referents(obj)) + 4)
     return lambda obj: fixed
 

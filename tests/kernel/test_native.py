@@ -1,5 +1,7 @@
 """Objects that nothing can look into, RAM that nothing explains, and workers. These need no other library."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -41,6 +43,7 @@ def databases(notebook):
     return notebook
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="connections are in no cycle there")
 def test_its_size_follows_what_cells_do_to_it(databases):
     databases.run("first = new(40)")
     assert sizes(databases) == {"first": close_to(40)}
