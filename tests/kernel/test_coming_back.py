@@ -44,7 +44,7 @@ def test_objects_of_other_libraries_are_freed_and_come_back(notebook, library):
 @pytest.mark.parametrize("second", ["del alias", "%memclean alias"])
 def test_an_index_goes_when_its_last_name_does(notebook, second):
     pytest.importorskip("faiss")
-    notebook.cells(FAISS, "alias = x; watch = weakref.ref(x)")
+    notebook.cells("import faiss", FAISS, "alias = x; watch = weakref.ref(x)")
     assert "`alias` still holds 6" in notebook.run("%memclean x").text
     notebook.cells(second, "assert watch() is None", "%memundo", "%memundo", "assert x.ntotal == 2**16")
 
