@@ -22,6 +22,7 @@ from nbmem.devices.host import Host, process
 from nbmem.devices.host.kernel_records import LiveKernel, live_kernels
 from nbmem.devices.host.limits import Limit
 from nbmem.records import ByName, Neighbor, Top
+from nbmem.wording import gpus_first
 
 _MOST_IN_RAM = 8
 
@@ -59,7 +60,8 @@ def _rows(shares: Iterable[Share]) -> tuple[Neighbor, ...]:
     by_device, kernels, rows = defaultdict(list), live_kernels(), []
     for share in shares:
         by_device[share.device].append(share)
-    for device, found in sorted(by_device.items(), key=lambda pair: (pair[0] == "cpu", pair[0])):
+    for device in gpus_first(sorted(by_device)):
+        found = by_device[device]
         if device == "cpu":
             sizes = heapq.nlargest(_MOST_IN_RAM, (each.nbytes or 0 for each in found))
             least = max(sizes[-1], thresholds.NOTICEABLE_NEIGHBOR)

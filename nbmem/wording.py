@@ -95,6 +95,10 @@ def device_name(device: str) -> str:
     return "RAM" if device == "cpu" else device
 
 
+def gpus_first(devices: Iterable[str]) -> list[str]:
+    return sorted(dict.fromkeys(devices), key=lambda name: name == "cpu")
+
+
 def where_parked(place: str) -> str:
     return "in RAM" if place == "ram" else "on disk"
 

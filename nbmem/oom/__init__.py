@@ -27,7 +27,7 @@ def explain(
         return None
     failure = Failure(snapshot, report, request, limit, earlier)
     cause = causes.main_cause(failure)
-    more = [*causes.about_neighbors(failure, cause), *causes.alternative(failure, cause)]
+    more = [*causes.about_neighbors(failure, cause), *filter(None, [cause.alternative])]
     on_device = (row for row in report.holders if row.device == request.device)
     holders = [row for row in on_device if _MINOR_HOLDER * row.reachable >= failure.used]
     return OutOfMemory(

@@ -32,13 +32,15 @@ class Cause(NamedTuple):
     nbytes: int  # how much memory it explains
     summary: str
     advice: str
+    alternative: str = ""  # another way to make room
 
 
 def main_cause(failure: Failure) -> Cause:
     """A cause from outside the cell only counts if it is as large as what the cell needed."""
     if (failure.request.nbytes or 0) > failure.total > 0:
         return too_large(failure, None)
-    spare = [each for each in (earlier_error(failure), stale(failure), unused(failure)) if each]
+    earlier, leaks, idle = earlier_error(failure), stale(failure), unused(failure)
+    spare = [each for each in (earlier, leaks, idle) if each]
     others = filter(None, (other_process(failure), other_library(failure), fragmentation(failure)))
     found = [each for each in spare if each.nbytes >= failure.needed][:1]  # The first costs the user least.
     found += [each for each in others if each.nbytes >= failure.needed]
@@ -47,7 +49,11 @@ def main_cause(failure: Failure) -> Cause:
     )
     found += [own] if own else []
     largest_spare = max(spare, key=lambda each: each.nbytes, default=None)
-    return max(found, key=lambda each: each.nbytes, default=None) or too_large(failure, largest_spare)
+    cause = max(found, key=lambda each: each.nbytes, default=None) or too_large(failure, largest_spare)
+    # The user may have no say over another process, so unused variables that would do are named too.
+    if cause.name in ("other-process", "other-library") and idle and idle.nbytes >= failure.needed:
+        return cause._replace(alternative=f"Or make room here: {idle.summary} {idle.advice}")
+    return cause
 
 
 # What was in the way before the cell started
@@ -126,12 +132,6 @@ def other_process(failure: Failure) -> Cause | None:
     ending = "`%memtop` lists the processes. End those that you do not need."
     advice = f"{ending} {advice or failure.enough(others)}"
     return Cause("other-process", others, f"{name}: {size(others)} is held by {whose}.", advice)
-
-
-def alternative(failure: Failure, cause: Cause) -> list[str]:
-    """The user may have no say over another process, so unused variables that would do are named too."""
-    own = unused(failure) if cause.name in ("other-process", "other-library") else None
-    return [f"Or make room here: {own.summary} {own.advice}"] if own and own.nbytes >= failure.needed else []
 
 
 def about_neighbors(failure: Failure, cause: Cause) -> list[str]:

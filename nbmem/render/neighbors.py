@@ -15,7 +15,7 @@ _COLUMNS = ("`Process", "Device", ">Size", ">Cache", ">Idle", ">Pid", "User")
 
 def top_blocks(top: Top) -> list[Block]:
     blocks: list[Block] = []
-    for device in sorted(top.total, key=lambda name: (name == "cpu", name)):
+    for device in wording.gpus_first(sorted(top.total)):
         total, used = top.total[device], top.used[device]
         if device == "cpu":
             title = f"RAM, {size(total)} in all: the largest processes"
@@ -33,11 +33,13 @@ def top_blocks(top: Top) -> list[Block]:
 
 
 def table(rows: Sequence[Neighbor], own_pid: int = 0, with_device: bool = True) -> list[Block]:
+    if not rows:
+        return []
     columns = [each for each in _COLUMNS if with_device or each != "Device"]
     cells = [
         (
             _title(row) + (" (this one)" if row.pid == own_pid else ""),
-            *[device_name(row.device)] * with_device,
+            *([device_name(row.device)] if with_device else []),
             size(row.bytes),
             "" if row.cached is None else size(row.cached),
             "" if row.idle is None else _idle(row.idle) if row.idle else "busy",
@@ -46,10 +48,8 @@ def table(rows: Sequence[Neighbor], own_pid: int = 0, with_device: bool = True) 
         )
         for row in rows
     ]
-    bars = mini_bars(
-        [(max(0, (row.bytes or 0) - (row.cached or 0)), row.bytes or 0) for row in rows] or [(0, 0)]
-    )
-    return [Table(columns, cells, bars)] if rows else []
+    bars = mini_bars([(max(0, (row.bytes or 0) - (row.cached or 0)), row.bytes or 0) for row in rows])
+    return [Table(columns, cells, bars)]
 
 
 def sentence(row: Neighbor) -> str:

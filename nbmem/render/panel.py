@@ -12,8 +12,8 @@ from nbmem.records import Cleanup, Curve, Device, Explanation, Finding, Holder, 
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
 from nbmem.render.devices import device_bar, not_counted, unknowns
-from nbmem.render.reports import by_device, gpus_first, shortened
-from nbmem.wording import about, device_name, size
+from nbmem.render.reports import by_device, shortened
+from nbmem.wording import about, device_name, gpus_first, size
 
 _MOST_PATHS = 8
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."

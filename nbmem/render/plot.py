@@ -16,7 +16,7 @@ from nbmem import wording
 from nbmem.errors import NbmemError
 from nbmem.heap import DISK
 from nbmem.records import NO_NAME, Cell
-from nbmem.render.reports import gpus_first
+from nbmem.wording import gpus_first
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442")

@@ -25,7 +25,7 @@ from nbmem.records import (
 )
 from nbmem.render import neighbors
 from nbmem.render.devices import device_blocks, total, unexplained
-from nbmem.wording import about, device_name, size
+from nbmem.wording import about, device_name, gpus_first, size
 
 _MOST_ROWS = 15
 _MOST_WORKERS = 32
@@ -132,10 +132,6 @@ def amount_in(why: Explanation, sizes: Mapping[str, int]) -> str:
     if not why.size:
         return "size unknown" if why._is_opaque else f"under {size(LEAST)}"
     return about(why._about and bool(sizes)) + by_device(sizes)
-
-
-def gpus_first(devices: Iterable[str]) -> list[str]:
-    return sorted(dict.fromkeys(devices), key=lambda name: name == "cpu")
 
 
 def by_device(sizes: Mapping[str, int]) -> str:

@@ -9,8 +9,8 @@ from nbmem import wording
 from nbmem.blocks import Block, DeviceBar, Fold, Line, MiniBar, Part, Table, mini_bars
 from nbmem.records import Cell, Cleanup, Fit, Repeats, SourceLine, Tracked, Undo
 from nbmem.render.devices import total
-from nbmem.render.reports import and_more, by_device, caches_last, first_few, gpus_first, layer_table
-from nbmem.wording import about, device_name, size
+from nbmem.render.reports import and_more, by_device, caches_last, first_few, layer_table
+from nbmem.wording import about, device_name, gpus_first, size
 
 _MOST_CELLS = 40
 _NOTABLE_WORKERS = 16 * wording.MIB  # Smaller child processes are not worth a mention.

@@ -63,7 +63,7 @@ class Cuda(Backend):
         return room
 
     def holds_unseen_pointers(self, name: str) -> str | None:
-        return "a captured CUDA graph" if any(_captured_graphs()) else None
+        return "a captured CUDA graph" if _pools_of("_CUDAGraph") else None
 
     def neighbors(self) -> Iterable[Share]:
         torch, usage = _initialised_torch(), self.usage()
@@ -220,23 +220,21 @@ def _workspace_sizes(torch: Any, index: int) -> set[int]:
     return sizes or {32 * 2**20 if hopper else DEFAULT_WORKSPACE}
 
 
-def _instances_of(name: str) -> list[Any]:
-    base = safe_access.loaded("torch._C", name)
-    return gc_queries.instances(safe_access.subclasses(*type.__subclasses__(base))) if base else []
-
-
-def _captured_graphs() -> Iterator[tuple[int, ...]]:
-    """The private pool of each."""
-    for graph in _instances_of("_CUDAGraph"):
+def _pools_of(*class_names: str) -> set[tuple[int, ...]]:
+    """The pools of the live objects of `_CUDAGraph`, `_MemPool` or both. It takes a pass over the heap."""
+    bases = {name: safe_access.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool")}
+    graph, pool = bases.values()
+    classes = [each for name in class_names if bases[name] for each in type.__subclasses__(bases[name])]
+    found = set()
+    for obj in gc_queries.instances(safe_access.subclasses(*classes)):
         with contextlib.suppress(RuntimeError):  # A graph that has captured nothing has no pool.
-            yield tuple(safe_access.loaded("torch._C", "_CUDAGraph").pool(graph))
+            found.add(tuple(graph.pool(obj) if safe_access.is_a(obj, graph) else pool.id.__get__(obj)))
+    return found
 
 
 def _pools_in_use() -> set[tuple[int, ...]]:
     """The private pools of the CUDA graphs and `MemPool` objects that are alive."""
-    base = safe_access.loaded("torch._C", "_MemPool")
-    pools = (tuple(base.id.__get__(each)) for each in _instances_of("_MemPool"))
-    return {*_captured_graphs(), *pools} - {DEFAULT_POOL}
+    return _pools_of("_CUDAGraph", "_MemPool") - {DEFAULT_POOL}
 
 
 def _finish_trace(torch: Any, words: Collection[str]) -> dict[str, tuple[int, bool]]:
