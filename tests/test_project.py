@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 
 import nbmem
-from nbmem.devices.registry import BACKENDS
-from nbmem.rules.registry import RULES
 from support.kernel import Kernel
 from support.selections import PINS, QUICK, SLOW_UNITS
 
@@ -86,13 +84,6 @@ def test_the_reference_has_every_public_name():
     qualified = set(re.findall(r"[` ]nbmem\.(\w+)", text))
     classes = set(re.findall(r"`([A-Z]\w+)`", section("Python API")))
     assert qualified == set(nbmem.__all__) - (classes - qualified)
-
-
-def test_every_kind_of_finding_is_documented():
-    kinds = {kind for rule in RULES for kind in rule.kinds}
-    kinds |= {kind for backend in BACKENDS for kind in backend.cache_kinds}
-    tables = (ROOT / "docs" / "findings.md").read_text().partition("| Kind |")[2]
-    assert kinds == set(re.findall(r"^\| `([a-z-]+)`", tables, re.M))
 
 
 def test_ci_runs_the_readmes_test_command():

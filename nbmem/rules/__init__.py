@@ -8,7 +8,7 @@ A `leak` needs proof: nothing can name the memory, the user deleted it, or its h
 else is a guess about intent, and so a `suspect`, which the safe cleanup never takes. No rule reads a
 variable's spelling or the words in a cell.
 
-Each rule's docstring has a few cells that trigger it, and the tests run those.
+docs/findings.md has a few cells that trigger each rule, under the rule's name, and the tests run those.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ Finder = Callable[[Snapshot], Iterable[Diagnosis]]
 class Rule:
     find: Finder
     priority: Priority
-    kinds: tuple[str, ...]  # Each has a row in docs/findings.md.
+    kinds: tuple[str, ...]  # Each has a section in docs/findings.md.
     guesses_intent: bool  # Then what it finds is at most a suspect.
 
 

@@ -18,10 +18,7 @@ from nbmem.wording import holding
 
 @rule(Priority.DRAGGED_ALONG, "slice", guesses_intent=True)
 def find_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Small views of a large buffer that nothing else needs.
-
-    In [1]: first_row = torch.ones(1024, 1024)[0]
-    """
+    """Small views of a large buffer that nothing else needs."""
     heap = snapshot.heap
     visible = heap.below(snapshot.user_nodes)
     by_holders: dict[int, dict[int, Change]] = defaultdict(dict)
@@ -42,10 +39,7 @@ def find_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
 
 @rule(Priority.TABLE_SLICE, "slice", guesses_intent=True)
 def find_table_slices(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """The same for tables whose buffers have no Python object, as in Arrow and Polars.
-
-    In [1]: import polars as pl; preview = pl.select(row=pl.int_range(2**20)).head()
-    """
+    """The same for tables whose buffers have no Python object, as in Arrow and Polars."""
     heap, shown = snapshot.heap, dict[int, int]()
     for node in snapshot.named(n for n, reader in heap.readers.items() if reader.has_allocations):
         if snapshot.matters(heap.kids[node]):
@@ -142,11 +136,7 @@ def _table_of(snapshot: Snapshot, array: int) -> int | None:
 
 @rule(Priority.DRAGGED_ALONG, "gradients", guesses_intent=True)
 def find_idle_gradients(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Gradients that no optimizer will use.
-
-    In [1]: model = nn.Linear(1024, 1024); model(torch.ones(1024)).sum().backward()
-    In [2]: model = model.requires_grad_(False)
-    """
+    """Gradients that no optimizer will use."""
     objects = snapshot.objects
     for model in snapshot.named(snapshot.models):
         with_gradient = {node for node in snapshot.weights(model) if tensors.grad(objects[node]) is not None}

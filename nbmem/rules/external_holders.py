@@ -22,11 +22,7 @@ _EXTERNAL = (Kind.THREAD, Kind.LIBRARY, Kind.CYCLE, Kind.NATIVE)
 
 @rule(Priority.EXTERNAL, "library", "thread", "native", "uncollectable")
 def find_external_holders(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """No name leads to it, and yet it is not garbage.
-
-    In [1]: import json; json.cache = [batch := torch.ones(2**20)]  # as a library would keep it
-    In [2]: del batch
-    """
+    """No name leads to it, and yet it is not garbage."""
     heap = snapshot.heap
     held: dict[Owner, set[int]] = defaultdict(set)
     for mask, nodes in heap.buffers_by_mask.items():

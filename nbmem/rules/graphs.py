@@ -38,11 +38,7 @@ class Passes(NamedTuple):
 
 @rule(Priority.GRAPH, "graph")
 def find_graphs(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Results that keep the autograd graphs of several forward passes, or one that is probably not needed.
-
-    In [1]: model = nn.Sequential(nn.Linear(8, 1024), nn.ReLU())
-    In [2]: losses = [model(torch.ones(1024, 8)).mean() for _ in range(3)]
-    """
+    """Results that keep the autograd graphs of several forward passes, or one that is probably not needed."""
     heap = snapshot.heap
     offered = {node: remedies.detach(snapshot, node) for node in sorted(snapshot.results)}
     detach = {node: change for node, change in offered.items() if change}

@@ -20,11 +20,7 @@ from nbmem.wording import size
 
 @rule(Priority.GROWING, "growing", guesses_intent=True)
 def find_growing(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A container or a tensor that grows each time that a cell is run.
-
-    In [1]: outputs = []
-    In [2-4]: outputs.append(torch.ones(2**20))
-    """
+    """A container or a tensor that grows each time that a cell is run."""
     for name, usage in snapshot.history.names.items():
         owner = Owner(Kind.NAME, name)
         is_dataset = usage.uses_since_growth >= thresholds.DATASET_USES
@@ -119,11 +115,7 @@ def planned_too_large(name: str, value: object, ram: Ram) -> Iterator[tuple[int,
 
 @rule(Priority.WILL_NOT_FIT, "will-not-fit", guesses_intent=True)
 def find_what_will_not_fit(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A container with a bound, which would need more than is left when it is full.
-
-    In [1]: from collections import deque; replay = deque(maxlen=10**7)
-    In [2]: replay.extend(torch.ones(2**20) for _ in range(3))
-    """
+    """A container with a bound, which would need more than is left when it is full."""
     heap, seen = snapshot.heap, set[int]()
     for root in [root for root in heap.roots if root.owner.kind in (Kind.NAME, Kind.LOCAL)]:
         value = heap.objects[root.node]

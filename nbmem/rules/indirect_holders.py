@@ -60,11 +60,7 @@ _Check = Callable[[Snapshot, IndirectHolder], Diagnosis | None]
 
 @rule(Priority.INDIRECT, *_KINDS)
 def find_indirect_holders(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A name leads to it, but only through a function, a class or the like.
-
-    In [1]: model = nn.Linear(1024, 1024); predict = lambda x, model=model: model(x)
-    In [2]: del model
-    """
+    """A name leads to it, but only through a function, a class or the like."""
     heap, checks = snapshot.heap, _checks_by_node(snapshot)
     direct = heap.below(snapshot.user_nodes, avoid=checks)
     outermost: dict[tuple[_Check, tuple[str, ...]], list[int]] = defaultdict(list)

@@ -18,11 +18,7 @@ from nbmem.wording import holding
 
 @rule(Priority.UNNAMED, "garbage")
 def find_garbage(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A reference cycle that waits for the collector.
-
-    In [1]: ring = [torch.ones(2**20)]; ring.append(ring); gc.collect(1)
-    In [2]: del ring
-    """
+    """A reference cycle that waits for the collector."""
     buffers = snapshot.heap.garbage()
     # Libraries leave some arrays in cycles all the time, as each displayed figure does.
     is_large = snapshot.heap.size(buffers) >= thresholds.NOTICEABLE_UNTRACKED_RAM
@@ -55,11 +51,7 @@ def _has_users_part(snapshot: Snapshot, buffers: set[int]) -> bool:
 
 @rule(Priority.UNNAMED, "output-history", "traceback", "undo")
 def find_ipython_leftovers(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """What only old outputs, the last traceback or the undo stack hold. `DropLeftovers` frees it.
-
-    In [1]: weights = torch.ones(2**20); weights
-    In [2]: del weights
-    """
+    """What only old outputs, the last traceback or the undo stack hold. `DropLeftovers` frees it."""
     heap, leftovers = snapshot.heap, snapshot.heap.mask_of(*LEFTOVER)
     # What has a part that cannot be saved gets a finding of its own, which is not safe.
     unsaveable = (heap.masks[node] for node in snapshot.unsaveable - snapshot.workers)
@@ -116,12 +108,7 @@ def _functions(snapshot: Snapshot, buffers: set[int]) -> str:
 
 @rule(Priority.THROWAWAY, "script")
 def find_script_globals(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """`%run` keeps its own copy of a script's variables.
-
-    In [1]: with open("load.py", "w") as file: file.write("import torch; data = torch.ones(2**20)")
-    In [2]: %run load.py
-    In [3]: del data
-    """
+    """`%run` keeps its own copy of a script's variables."""
     heap = snapshot.heap
     for owner in heap.owners:
         if owner.kind is not Kind.SCRIPT:
@@ -159,10 +146,7 @@ def _globals_in_use(snapshot: Snapshot, variables: dict[str, object]) -> set[str
 
 @rule(Priority.THROWAWAY, "underscore", guesses_intent=True)
 def find_throwaway_names(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """By convention `_` discards a value, but it is a name like any other. No other spelling means anything.
-
-    In [1]: largest, _ = torch.ones(2, 2**20).max(dim=0)
-    """
+    """By convention `_` discards a value, but it is an ordinary name. No other spelling means anything."""
     owners = [each for each in snapshot.heap.owners if each.kind is Kind.NAME and not each.name.strip("_")]
     if owners:
         holders = holding(names(owners))

@@ -18,11 +18,7 @@ from nbmem.wording import holding
 
 @rule(Priority.ORPHANED_OPTIMIZER, "stale-optimizer", "graph")
 def find_orphaned_optimizers(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """An optimizer that trains parameters that no model has any longer.
-
-    In [1]: model = nn.Linear(1024, 1024); optimizer = torch.optim.Adam(model.parameters())
-    In [2]: model = nn.Linear(1024, 1024)
-    """
+    """An optimizer that trains parameters that no model has any longer."""
     in_use = snapshot.modules & snapshot.outside_training
     owned = snapshot.nodes(t for node in in_use for _, t in models.own_state(snapshot.objects[node]))
     handled: set[int] = set()
@@ -160,13 +156,7 @@ def _with_replaced_layer(snapshot: Snapshot, node: int, lost: set[int]) -> Diagn
 
 @rule(Priority.REPLACED_OPTIMIZER, "stale-optimizer", guesses_intent=True)
 def find_replaced_optimizers(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Another optimizer has taken over its parameters, and it has lost its name or sits idle.
-
-    In [1]: model = nn.Linear(8, 8); optimizer = torch.optim.Adam(model.parameters())
-    In [2]: scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer); optimizer.step()
-    In [3]: optimizer = torch.optim.SGD(model.parameters())
-    In [4]: optimizer.step(); scheduler.step()
-    """
+    """Another optimizer has taken over its parameters, and it has lost its name or sits idle."""
     named = snapshot.named(snapshot.optimizers)
     were_optimizers = (each for each in snapshot.history.dropped_names if each.value.role == "optimizer")
     dropped_names = {snapshot.survivor_of(each): each for each in were_optimizers}
@@ -196,11 +186,7 @@ def find_replaced_optimizers(snapshot: Snapshot) -> Iterator[Diagnosis]:
 
 @rule(Priority.OPTIMIZER_STATE, "optimizer-state")
 def find_state_left_behind(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Moving a model off a GPU does not move its optimizer's state.
-
-    In [1]: model = nn.Linear(1024, 1024, device=gpu); optimizer = torch.optim.Adam(model.parameters())
-    In [2]: model.weight.sum().backward(); optimizer.step(); model = model.cpu()
-    """
+    """Moving a model off a GPU does not move its optimizer's state."""
     for node in snapshot.named(snapshot.optimizers):
         made, moved_to = [], ""
         for parameter, state in models.optimizer_state(snapshot.objects[node]):

@@ -17,11 +17,7 @@ from nbmem.wording import holding
 
 @rule(Priority.OUTLIVED, "outlived", "back-reference", "stale-model", "graph")
 def find_outlived(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """An alias, a container or another object still has what the user deleted.
-
-    In [1]: model = nn.Linear(1024, 1024); runs = {"first": model}
-    In [2]: del model
-    """
+    """An alias, a container or another object still has what the user deleted."""
     seen: set[int | None] = set()
     for dropped in reversed(snapshot.history.dropped_names):
         node = snapshot.survivor_of(dropped)
@@ -40,12 +36,7 @@ def find_outlived(snapshot: Snapshot) -> Iterator[Diagnosis]:
 
 @rule(Priority.WORKERS, "workers", guesses_intent=True)
 def find_stopped_workers(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A loader's workers outlive a cell that was stopped or failed, and keep all that they have gathered.
-
-    In [1]: kept = []; gather = lambda batch: kept.append(b"x" * 2**25); from torch.utils import data
-    In [2]: loader = data.DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=gather)
-    In [3]: list(loader); 1 / 0
-    """
+    """A loader's workers outlive a cell that was stopped or failed, and keep all that they have gathered."""
     failed = {each.cell for each in snapshot.history.cells if each.failed} if snapshot.workers else set()
     for node in snapshot.named(snapshot.workers):
         last_use = max((usage.used_in or 0 for usage in snapshot.usages([node])), default=0)

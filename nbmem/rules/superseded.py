@@ -17,11 +17,7 @@ from nbmem.wording import holding
 
 @rule(Priority.OLD_TRIAL, "old-trials", "graph", guesses_intent=True)
 def find_old_trials(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """Several models of one class that only a container has.
-
-    In [1]: results = [(nn.Linear(1024, 1024), score) for score in (0.7, 0.9, 0.8)]
-    In [2]: best = max(results, key=lambda pair: pair[1])[0]
-    """
+    """Several models of one class that only a container has."""
     heap = snapshot.heap
     unnamed = (snapshot.models & snapshot.outside_training) - snapshot.user_nodes
     for (variable, title), nodes in models_by_variable(snapshot, snapshot.named(unnamed)).items():
@@ -94,11 +90,7 @@ def _has_score(snapshot: Snapshot, node: int) -> bool:
 
 @rule(Priority.SUPERSEDED, "stale-model", "graph", guesses_intent=True)
 def find_idle_models(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A model that sits idle while a newer one of its kind is in use.
-
-    In [1]: first, second = nn.Linear(1024, 1024), nn.Linear(1024, 1024)
-    In [2-7]: second.reset_parameters()
-    """
+    """A model that sits idle while a newer one of its kind is in use."""
     named = filter(snapshot.is_named, snapshot.models & snapshot.outside_training)
     oldest_first = sorted(named, key=lambda node: _oldest_serial(snapshot, node))
     idle = {}
@@ -141,11 +133,7 @@ def _oldest_serial(snapshot: Snapshot, model: int) -> int:
 
 @rule(Priority.SUPERSEDED, "checkpoint", guesses_intent=True)
 def find_loaded_checkpoints(snapshot: Snapshot) -> Iterator[Diagnosis]:
-    """A state dict that had a model's values after a cell that read it. `tracking.copies` compares them.
-
-    In [1]: model, checkpoint = nn.Linear(1024, 1024), nn.Linear(1024, 1024).state_dict()
-    In [2]: model.load_state_dict(checkpoint)
-    """
+    """A state dict that had a model's values after a cell that read it. `tracking.copies` compares them."""
     heap = snapshot.heap
     for name, usage in snapshot.history.names.items():
         if usage.copy_of is None:

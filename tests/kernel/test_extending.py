@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nbmem.rules.registry import RULES
-from support import needs_glibc, require
+from support import needs_glibc
 from support.kernel import MIB
 from support.widgets import Widgets
 
@@ -112,33 +111,6 @@ def test_a_new_rule(notebook, register):
     }
     notebook.run(f"%memclean {number_of(notebook, 'doubles')}")
     assert notebook.value("watch() is None")
-
-
-def cells_in(docstring):
-    """`In [2-4]:` stands for three runs of one cell."""
-    for first, last, code in re.findall(r"In \[(\d+)(?:-(\d+))?\]: (.*)", docstring):
-        yield from [code] * (int(last or first) - int(first) + 1)
-
-
-@pytest.mark.parametrize(
-    "rule",
-    [each for each in RULES if "device=gpu" not in each.find.__doc__],
-    ids=lambda rule: rule.find.__name__,
-)
-def test_the_cells_in_a_rules_docstring_trigger_it(notebook, rule):
-    notebook.run("from nbmem.rules.registry import RULES")
-    for cell in cells_in(rule.find.__doc__):
-        if "import polars" in cell:
-            require("polars")
-        notebook.run(cell, raises="1 / 0" in cell)
-    kinds = "[each.kind for each in nbmem.report().findings if each.verdict != 'cache']"
-    found = notebook.value(kinds)
-    notebook.run(
-        f"everything = RULES[:]; RULES[:] = [e for e in RULES if e.find.__name__ != {rule.find.__name__!r}]"
-    )
-    without = notebook.value(kinds)
-    notebook.run("RULES[:] = everything; vars(__import__('json')).pop('cache', None);")
-    assert set(found) - set(without) and set(found) <= set(rule.kinds)
 
 
 def test_the_order_of_the_registry_decides_nothing(notebook):

@@ -6,6 +6,7 @@ QUICK = (
     "kernel/test_as_shown.py",
     "kernel/test_extending.py",
     "kernel/test_findings.py",
+    "kernel/test_findings_page.py::test_every_",
     "kernel/test_fit.py",
     "kernel/test_guard.py::test_showing_and_setting",
     "kernel/test_guard_stops.py::test_queued_saves_are_not_cancelled",
@@ -23,7 +24,6 @@ QUICK = (
     "kernel/test_undo.py::test_undo_never_overwrites",
     "kernel/test_verdicts.py",
     "test_project.py::test_ci_",
-    "test_project.py::test_every_",
     "test_project.py::test_the_reference_",
     "test_released.py",
 )

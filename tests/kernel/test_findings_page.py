@@ -1,0 +1,112 @@
+"""Runs each example in docs/findings.md: the finding appears, and the fix frees what the finding said."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from nbmem.devices.registry import BACKENDS
+from nbmem.rules.registry import RULES
+from support import needs_glibc, require
+from support.forked import ForkedKernel
+from support.kernel import MIB, Kernel
+
+PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+BLOCK = re.compile(r"^```ipython ?(\w*)\n(.*?)^```", re.M | re.S)
+CELL = re.compile(r"^In \[(\d+)(?:-(\d+))?\]: (.*(?:\n   \.\.\.: .*)*)", re.M)
+SETUP = BLOCK.search(PAGE)[2]
+
+
+class Example(NamedTuple):
+    kind: str
+    rule: str  # It is empty for a cache, which a device finds.
+    cause: str
+    fix: str
+
+
+def read_examples():
+    for kind, section in re.findall(r"^### `([a-z-]+)`$(.*?)(?=^###? |\Z)", PAGE, re.M | re.S):
+        for rule, block in BLOCK.findall(section):
+            yield Example(kind, rule, *block.split("# Fix\n"))
+
+
+EXAMPLES = list(read_examples())
+
+
+def run(kernel, cells):
+    """`In [2-4]` is run three times. A cell may only fail if it says which error it raises."""
+    for first, last, code in CELL.findall(cells):
+        error = code.partition("# raises ")[2]
+        for _ in range(int(first), int(last or first) + 1):
+            assert kernel.run(code.replace("\n   ...: ", "\n"), raises=bool(error)).error.startswith(error)
+
+
+def measurement(finding):
+    """An expression for the memory that the finding is about, which does not use nbmem."""
+    is_cache, process = finding["verdict"] == "cache", "__import__('psutil').Process()"
+    if finding["device"] != "cpu":
+        return "torch.cuda.memory_reserved()" if is_cache else "torch.cuda.memory_allocated()"
+    if finding["kind"] == "workers":
+        return f"sum(child.memory_full_info().uss for child in {process}.children())"
+    return f"{process}.memory_info().rss" if is_cache else "__import__('probe').in_use('heaps')"
+
+
+@pytest.fixture
+def kernel(request, example):
+    if "pyarrow" in example.cause:
+        require("pyarrow")
+    if ".cuda()" in example.cause:
+        with Kernel(**request.getfixturevalue("gpu_environment")) as started:
+            yield started
+    else:
+        # Each example gets a new kernel, since what an allocator keeps depends on all that ran before.
+        with ForkedKernel("torch._dynamo", "pandas") as started:
+            started.warm_up()
+            started.run("__import__('probe').postpone_full_collections()\n%reset -f")
+            yield started
+
+
+@needs_glibc
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda each: f"{each.kind}-{each.rule}".strip("-"))
+def test_an_example(kernel, example):
+    def findings():
+        return [
+            f for f in kernel.report()["findings"] if f["verdict"] != "cache" or f["kind"] == example.kind
+        ]
+
+    kernel.run(SETUP)
+    run(kernel, example.cause)
+    (finding,) = findings()
+    assert finding["kind"] == example.kind
+    if example.rule:
+        assert example.kind not in kinds_without(kernel, example.rule)
+
+    before = kernel.value(measurement(finding))
+    run(kernel, example.fix)
+    freed = before - kernel.value(measurement(finding))
+    print("FREED", example.kind, finding["bytes"] / MIB, freed / MIB)
+    assert findings() == []
+    assert finding["bytes"] > 8 * MIB
+    assert freed == pytest.approx(finding["bytes"], rel=0.2)
+
+
+def kinds_without(kernel, rule):
+    """What nbmem finds while that rule is taken out of the registry."""
+    kernel.run(f"""
+        from nbmem.rules.registry import RULES
+        all_rules = RULES[:]
+        RULES[:] = [each for each in RULES if each.find.__name__ != {rule!r}]
+    """)
+    kinds = [finding["kind"] for finding in kernel.accusations()]
+    kernel.run("RULES[:] = all_rules")
+    return kinds
+
+
+def test_every_kind_and_every_rule_has_an_example():
+    kinds = {kind for rule in RULES for kind in rule.kinds}
+    kinds |= {kind for backend in BACKENDS for kind in backend.cache_kinds}
+    assert {example.kind for example in EXAMPLES} == kinds
+    assert {example.rule for example in EXAMPLES} - {""} == {rule.find.__name__ for rule in RULES}
+    assert set(re.findall(r"\[`([a-z-]+)`\]\(#", PAGE)) == kinds, "the table at the top lists them all"
+    assert PAGE.count("# Fix") == len(EXAMPLES) == PAGE.count("```") // 2 - 1, "no example is left out"
