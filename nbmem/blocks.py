@@ -11,16 +11,27 @@ import platform
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import NamedTuple
 
 from nbmem import wording
 
 VERDICT_LABELS = {"leak": "LEAK", "suspect": "SUSPECT", "cache": "NOT A LEAK"}
+OPEN_ROWS = 8  # Most tables fold their further rows.
 _TEXT_WIDTH = 110
 _TEXT_BAR_WIDTH = 40
+_OPEN_PATHS = 3  # A finding's further paths are folded.
+_OPEN_BRANCHES = 8  # So are a tree's further holders.
+_ROOMY_COLUMNS = 5  # A table with more only fits 600 pixels if its cells wrap sooner.
+_CUT_LABEL = "cut here"
+_TREE_LINE = "2px solid #9aa0a6"
+_COLUMN_HELP = {
+    "Frees": "What dropping this holder alone would free",
+    "Reaches": "All that it leads to, with what it shares with other holders",
+    "Cell": "The cell that made most of it",
+}
 _BACKGROUND = "rgba(128,128,128,0.15)"
 _BLUE, _PALE_BLUE, _RED, _AMBER, _GREEN = "#3b82c4", "rgba(59,130,196,0.3)", "#d1412f", "#e0a020", "#2f9e78"
 _GREY = "#6b7280"
@@ -44,7 +55,8 @@ _COLOURS = {
 }
 _BADGES = {"leak": (_RED, "#ffffff"), "suspect": (_AMBER, "#000000"), "cache": (_GREEN, "#000000")}
 _BADGE = "font-size:85%;font-weight:700;padding:1px 6px;border-radius:3px"
-_LINE_STYLES = {"heading": "font-weight:600;margin:2px 0", "quiet": "opacity:0.75", "": ""}
+_LINE_STYLES = {"heading": "font-weight:600", "quiet": "opacity:0.75", "": ""}
+_PAGE = "line-height:1.5;max-width:960px;overflow-wrap:break-word"
 _CODE = (
     f"font-family:monospace;font-size:95%;color:inherit;background-color:{_BACKGROUND};"
     "padding:0 3px;border-radius:3px;white-space:pre-wrap"
@@ -55,6 +67,7 @@ _CODE = (
 class Line:
     text: str
     style: str = ""  # "heading", "quiet" or none
+    aside: str = ""  # It follows on the same line, and is quiet.
 
 
 class Part(NamedTuple):
@@ -88,6 +101,13 @@ class Table:
     columns: Sequence[str]  # A title that starts with > is aligned right, and one with ` holds code.
     rows: Sequence[Sequence[str]]
     bars: Sequence[MiniBar] = ()
+    folded: Collection[int] = ()  # HTML has these rows in a fold below the others. Text has all rows.
+    noun: str = "more row"  # what the fold calls each of them
+
+    def without_empty_columns(self) -> Table:
+        kept = [at for at in range(len(self.columns)) if at == 0 or any(row[at] for row in self.rows)]
+        rows = [[row[at] for at in kept] for row in self.rows]
+        return replace(self, columns=[self.columns[at] for at in kept], rows=rows)
 
 
 @dataclass
@@ -99,17 +119,39 @@ class FindingBox:
     advice: str
     commands: Sequence[str]
     code: str = ""  # It comes after the advice.
+    is_folded: bool = False  # HTML shows only the verdict and the title, until the reader opens it.
+
+
+@dataclass
+class Branch:
+    """A reference in a `Tree`, with those that go on from its target."""
+
+    step: str  # a name, an attribute or a key
+    target: str  # what it refers to
+    is_cut: bool = False
+    note: str = ""
+    below: list[Branch] = field(default_factory=list)
+
+
+@dataclass
+class Tree:
+    """The references from some holders down to one object. Its HTML wraps, however narrow its place is."""
+
+    holders: Sequence[Branch]
+    subject: str
+    inside: Sequence[Branch] = ()  # They go on from the subject.
 
 
 @dataclass
 class Fold:
-    """Only `line` shows until the reader opens it. Text has only the line."""
+    """Only `line` shows until the reader opens it. Text cannot be opened, and has `line` and `in_text`."""
 
     line: Line
     inside: Sequence[Block]
+    in_text: Sequence[Block] = ()
 
 
-Block = Line | DeviceBar | Table | FindingBox | Fold
+Block = Line | DeviceBar | Table | FindingBox | Tree | Fold
 
 
 @functools.singledispatch
@@ -126,17 +168,42 @@ def as_text(blocks: Sequence[Block]) -> str:
 
 def _text_lines(block: Block) -> Iterator[str]:
     if isinstance(block, Line):
-        yield block.text
+        yield f"{block.text} {block.aside}"
     elif isinstance(block, Fold):
-        yield block.line.text
+        for each in (block.line, *block.in_text):
+            yield from _text_lines(each)
+    elif isinstance(block, Tree):
+        yield from _text_branches(block.holders, "")
+        yield from ("v", block.subject)
+        yield from _text_branches(block.inside, "   ")
     elif isinstance(block, DeviceBar):
         filled = -(-_TEXT_BAR_WIDTH * sum(part.nbytes for part in block.parts) // max(1, block.total))
         yield f"{block.title}  [{'#' * filled:<{_TEXT_BAR_WIDTH}}]"
-        yield from _wrapped(", ".join(f"{wording.size(part.nbytes)} {part.label}" for part in block.parts))
+        yield from _wrapped(", ".join(f"{wording.size(part.nbytes)} {part.label}" for part in _legend(block)))
     elif isinstance(block, Table):
         yield from _text_table(block)
     else:
         yield from _text_finding(block)
+
+
+def _legend(block: DeviceBar) -> list[Part]:
+    """A part under a thousandth of the bar is not worth naming, unless it is a problem."""
+    whole = sum(part.nbytes for part in block.parts)
+    return [part for part in block.parts if 1000 * part.nbytes >= whole or part.kind in ("leaked", "suspect")]
+
+
+def _text_branches(branches: Sequence[Branch], indent: str) -> Iterator[str]:
+    """It keeps to ASCII, which every terminal can print."""
+    for branch in branches:
+        target = f" -> {branch.target}" if branch.target else ""
+        marks = [
+            *([f"<== {_CUT_LABEL}"] if branch.is_cut else []),
+            *([f"({branch.note})"] if branch.note else []),
+        ]
+        yield "   ".join([f"{indent}+- {branch.step}{target}", *marks])
+        # The outermost line goes on down to the subject.
+        goes_on = not indent or branch is not branches[-1]
+        yield from _text_branches(branch.below, indent + ("|  " if goes_on else "   "))
 
 
 def _wrapped(text: str) -> list[str]:
@@ -174,7 +241,7 @@ def tag(name: str, classes: str, *content: str, **attributes: str) -> str:
 
 def as_html(blocks: Sequence[Block]) -> str:
     # The classes keep MathJax away from a `$` in a name or a key.
-    opening = '<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5;max-width:960px">'
+    opening = f'<div class="tex2jax_ignore mathjax_ignore" style="{_PAGE}">'
     return f"{opening}{''.join(map(_html_block, blocks))}</div>"
 
 
@@ -196,14 +263,36 @@ def inline(text: str, as_code: Callable[[str], str] = _code) -> str:
 
 def _html_block(block: Block) -> str:
     if isinstance(block, Line):
-        return _styled("div", _LINE_STYLES[block.style], inline(block.text))
+        return _styled("div", "", _html_line(block))
     if isinstance(block, Fold):
-        style = f"cursor:pointer;{_LINE_STYLES[block.line.style]}"
-        summary = _styled("summary", style, inline(block.line.text))
-        return _styled("details", "", summary, *map(_html_block, block.inside))
+        return _fold(_html_line(block.line), *map(_html_block, block.inside))
     if isinstance(block, DeviceBar):
         return _html_device(block)
+    if isinstance(block, Tree):
+        return _html_tree(block)
     return _html_table(block) if isinstance(block, Table) else _html_finding(block)
+
+
+def _html_line(line: Line) -> str:
+    text = _styled("span", _LINE_STYLES[line.style], inline(line.text))
+    return f"{text} {_quiet(line.aside)}" if line.aside else text
+
+
+def _quiet(text: str) -> str:
+    return _styled("span", _LINE_STYLES["quiet"], inline(text))
+
+
+def _fold(summary: str, *content: str) -> str:
+    return _styled("details", "", _styled("summary", "cursor:pointer", summary), *content)
+
+
+def _first_open(items: Sequence[str], most: int, noun: str) -> str:
+    """The first `most` pieces of HTML, and the others in a fold. A fold for one would save no room."""
+    if len(items) <= most + 1:
+        return "".join(items)
+    return "".join(items[:most]) + _fold(
+        _quiet(f"and {wording.count(len(items) - most, noun)}"), *items[most:]
+    )
 
 
 def _bar(pieces: Iterable[tuple[float, str, str]], style: str) -> str:
@@ -224,7 +313,10 @@ def _html_device(block: DeviceBar) -> str:
     title = [_styled("div", "", inline(block.title))]
     if block.total > whole:
         title.append(_bar([(whole / block.total, _GREY, "used")], "width:120px;height:6px;margin-left:12px"))
-    entries = (_styled("span", f"color:{colour}", "&#9632; ") + escape(label) for _, colour, label in pieces)
+    entries = (
+        _styled("span", f"color:{_COLOURS[kind]}", "&#9632; ") + escape(f"{wording.size(n)} {label}")
+        for label, n, kind in _legend(block)
+    )
     legend = (_styled("span", "white-space:nowrap;margin-right:12px", entry) for entry in entries)
     return _styled(
         "div",
@@ -239,41 +331,111 @@ def _html_finding(block: FindingBox) -> str:
     colour, text_colour = _BADGES[block.verdict]
     badge_style = f"background-color:{colour};color:{text_colour};{_BADGE}"
     badge = _styled("span", badge_style, VERDICT_LABELS[block.verdict])
-    return _styled(
-        "div",
-        f"margin:10px 0;padding-left:10px;border-left:3px solid {colour}",
-        _styled("div", "", badge, "&ensp;", _styled("b", "", inline(block.title))),
+    title = f"{badge}&ensp;{_styled('b', '', inline(block.title))}"
+    paths = [_styled("div", "", _quiet(path)) for path in block.paths]
+    body = (
         _styled("div", "", inline(block.summary)),
-        *(_styled("div", "opacity:0.75;margin-left:16px", inline(path)) for path in block.paths),
+        _styled("div", "margin-left:16px", _first_open(paths, _OPEN_PATHS, "more path")),
         _styled("div", "", inline(block.advice)),
         _styled("pre", f"{_CODE};margin:2px 0 2px 16px", escape(block.code)) if block.code else "",
         *(_styled("div", "", inline(text)) for text in block.commands),
     )
+    content = _fold(title, *body) if block.is_folded else _styled("div", "", title) + "".join(body)
+    return _styled("div", f"margin:10px 0;padding-left:10px;border-left:3px solid {colour}", content)
+
+
+def _html_tree(tree: Tree) -> str:
+    """The lines are borders. One runs down the left side, from all the holders to an arrow at the subject."""
+    holders = [_html_branch(branch, is_last=False) for branch in tree.holders]
+    box = f"display:inline-block;padding:1px 8px;border:2px solid {_BLUE};border-radius:6px"
+    return _styled(
+        "div",
+        "margin:6px 0",
+        _styled("div", "margin-left:12px", _first_open(holders, _OPEN_BRANCHES, "more holder")),
+        _styled("div", "width:26px;text-align:center;line-height:0.8;color:#9aa0a6", "&#9660;"),
+        _styled("div", box, escape(tree.subject)),
+        _styled("div", "margin-left:12px", _html_branches(tree.inside)),
+    )
+
+
+def _html_branches(branches: Sequence[Branch]) -> str:
+    return "".join(_html_branch(branch, branch is branches[-1]) for branch in branches)
+
+
+def _html_branch(branch: Branch, is_last: bool) -> str:
+    words = [_code(branch.step)]
+    if branch.target:
+        words.append(f"&rarr;&nbsp;{escape(branch.target)}")
+    if branch.is_cut:
+        style = f"background-color:{_RED};color:#ffffff;white-space:nowrap;{_BADGE}"
+        words.append(_styled("span", style, f"&#9986; {_CUT_LABEL}"))
+    if branch.note:
+        words.append(_styled("span", _LINE_STYLES["quiet"], escape(f"({branch.note})")))
+    # The line passes a branch that has others after it, and ends in a corner at the last.
+    down = f"border-left:{_TREE_LINE}"
+    across = f"3px dashed {_RED}" if branch.is_cut else _TREE_LINE
+    corner = f"width:14px;min-width:14px;height:0.8em;border-bottom:{across};{down if is_last else ''}"
+    content = _styled("div", "padding:1px 0", " ".join(words))
+    content += _styled("div", "margin-left:4px", _html_branches(branch.below))
+    return _styled(
+        "div",
+        f"display:flex;{'' if is_last else down}",
+        _styled("div", corner),
+        _styled("div", "min-width:0;margin-left:3px", content),
+    )
 
 
 def _html_table(table: Table) -> str:
-    def cell(name: str, title: str, content: str) -> str:
-        align = "text-align:right;white-space:nowrap" if title.startswith(">") else "text-align:left"
-        return _styled(name, f"{align};max-width:none;padding:2px 8px", content)
+    shown = [at for at in range(len(table.rows)) if at not in table.folded]
+    if len(table.folded) <= 1:  # A fold for one row would save no room.
+        return _html_rows(table, range(len(table.rows)))
+    summary = _quiet(f"and {wording.count(len(table.folded), table.noun)}")
+    return _html_rows(table, shown) + _fold(summary, _html_rows(table, sorted(table.folded)))
+
+
+def _html_rows(table: Table, positions: Iterable[int]) -> str:
+    is_crowded = len(table.columns) > _ROOMY_COLUMNS
+
+    def cell(name: str, title: str, content: str, tooltip: str = "") -> str:
+        style = "text-align:right" if title.startswith(">") else "text-align:left"
+        if title.startswith("`"):  # Long names and code give way, so that a narrow table still fits.
+            characters = min(longest[title], 12 if is_crowded else 20)
+            style += f";word-break:break-all;min-width:{0.6 * characters:.1f}em"
+        return _styled(name, f"{style};max-width:none;padding:2px 6px", content, tooltip=tooltip)
+
+    def value(title: str, text: str) -> str:
+        if not title.startswith(">"):
+            return _code(text) if title.startswith("`") and text else escape(text)
+        # A figure stays on one line. Where room is short, its "at least" may go above it.
+        before = "at least " if is_crowded and text.startswith("at least ") else ""
+        return before + _styled("span", "white-space:nowrap", escape(text.removeprefix(before)))
 
     def row(cells: Iterable[str]) -> str:
         return _styled("tr", f"background-color:transparent;border-bottom:1px solid {_BACKGROUND}", *cells)
 
-    head = [cell("th", title, escape(title.lstrip(">`"))) for title in table.columns]
-    body = [
-        [
-            cell("td", title, _code(text) if title.startswith("`") and text else escape(text))
-            for title, text in zip(table.columns, texts, strict=True)
-        ]
-        for texts in table.rows
+    longest = {
+        title: max(map(len, texts)) + 2 for title, *texts in zip(table.columns, *table.rows, strict=True)
+    }
+    names = [title.lstrip(">`") for title in table.columns]
+    head = [
+        cell("th", title, escape(name), _COLUMN_HELP.get(name, "") if "Frees" in names else "")
+        for title, name in zip(table.columns, names, strict=True)
     ]
     if table.bars:
         head.insert(1, cell("th", "", ""))
-        for cells, (solid, pale) in zip(body, table.bars, strict=True):
-            bar = _bar([(solid, _BLUE, ""), (pale - solid, _PALE_BLUE, "")], "width:100px;height:8px")
+    body = []
+    for at in positions:
+        cells = [
+            cell("td", title, value(title, text))
+            for title, text in zip(table.columns, table.rows[at], strict=True)
+        ]
+        if table.bars:
+            solid, pale = table.bars[at]
+            bar = _bar([(solid, _BLUE, ""), (pale - solid, _PALE_BLUE, "")], "width:56px;height:8px")
             cells.insert(1, cell("td", "", bar))
-    style = "margin:6px 0;border-collapse:collapse;table-layout:auto;font-size:inherit"
-    return _styled("table", style, _styled("thead", "", row(head)), _styled("tbody", "", *map(row, body)))
+        body.append(row(cells))
+    style = "margin:4px 0;border-collapse:collapse;table-layout:auto;font-size:inherit"
+    return _styled("table", style, _styled("thead", "", row(head)), _styled("tbody", "", *body))
 
 
 def as_page(blocks: Sequence[Block]) -> str:

@@ -239,6 +239,9 @@ class Holder(Record):
     at_least: bool = False
     about: bool = field(default=False, kw_only=True)  # Its sizes are estimates.
     parked: str | None = field(default=None, kw_only=True)  # "ram" or "disk", if some of it is parked
+    _parked_sizes: tuple[tuple[str, int], ...] = field(
+        default=(), metadata=DISPLAY_ONLY, kw_only=True
+    )  # by place
     _is_parkable: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _made_in: str = field(default="", metadata=DISPLAY_ONLY)
     _mapped: int = field(default=0, metadata=DISPLAY_ONLY)
@@ -293,6 +296,8 @@ class Finding(Result):
     # Its `advice` leads up to `fix`, which is too long to be part of the sentence.
     _has_code_below: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _is_training_bug: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
+    # `paths` as they are displayed, such as "last error > train() > batch".
+    _readable_paths: tuple[str, ...] = field(default=(), metadata=DISPLAY_ONLY, kw_only=True)
     _buffers: int = field(default=0, metadata=DISPLAY_ONLY)
     _subject: str = field(default="", metadata=DISPLAY_ONLY)
     _stale: bool = field(default=False, metadata=DISPLAY_ONLY)  # about a stale model or optimizer
@@ -311,7 +316,7 @@ class Finding(Result):
         return replace(self, action=self.actions[position], safe=False) if position else self
 
     def _note_shown(self) -> None:
-        if self._shown_in:
+        if self._shown_in and self.number:
             self._shown_in.by_number[self.number] = self
 
     @property
@@ -321,7 +326,8 @@ class Finding(Result):
 
 
 def numbered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    ordered = sorted(findings, key=lambda finding: -finding.bytes)
+    """Numbered from 1 in the order in which they are displayed: the largest first, and caches last."""
+    ordered = sorted(findings, key=lambda finding: (finding.verdict == "cache", -finding.bytes))
     return tuple(replace(finding, number=number) for number, finding in enumerate(ordered, 1))
 
 
@@ -353,6 +359,14 @@ class Report(Result):
         return {"schema": 1, **super().to_dict(), "unknown": unknown}
 
 
+class Link(NamedTuple):
+    """One reference on a path, for display."""
+
+    step: str  # a name, an attribute or a key
+    target: str  # what it refers to
+    is_cut: bool = False  # Following the advice removes it.
+
+
 @dataclass(frozen=True)
 class HoldingPath(Record):
     """One way to an object's memory. `frees` is how much of it dropping `holder` alone would free."""
@@ -361,6 +375,7 @@ class HoldingPath(Record):
     holder: str
     frees: ByName[int]
     shares_only: bool = False  # It leads to some of the object's buffers, and not to the object.
+    _links: tuple[Link, ...] = field(default=(), metadata=DISPLAY_ONLY, kw_only=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -376,6 +391,12 @@ class Explanation(Result):
     _about: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     # Some of its size is unknown.
     _is_opaque: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
+    _type: str = field(default="", metadata=DISPLAY_ONLY, kw_only=True)  # empty if it is not one object
+    _is_small_value: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)  # such as a number
+    # What it has that `size` leaves out, such as "2.0 GiB parked on disk".
+    _in_files: str = field(default="", metadata=DISPLAY_ONLY, kw_only=True)
+    # The way on from the object, if the link to cut is inside it.
+    _inside: tuple[Link, ...] = field(default=(), metadata=DISPLAY_ONLY, kw_only=True)
 
 
 @dataclass(frozen=True, repr=False)

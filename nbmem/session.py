@@ -82,6 +82,8 @@ class Session:
             return reports.report(snapshot)
 
     def why(self, subject: list[object], title: str = "", own_references: int = 0) -> Explanation:
+        if small := reports.why_small_value(subject[0], title):
+            return small
         with self.snapshot(Purpose(subject=subject, own_references=own_references)) as snapshot:
             return reports.why_subject(snapshot, title)
 

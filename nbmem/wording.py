@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from nbmem.errors import NbmemError
 
@@ -97,6 +97,22 @@ def device_name(device: str) -> str:
 
 def gpus_first(devices: Iterable[str]) -> list[str]:
     return sorted(dict.fromkeys(devices), key=lambda name: name == "cpu")
+
+
+def by_device(sizes: Mapping[str, int], gpu: str = "") -> str:
+    """'2.0 GiB on gpu:0 and 40 MiB of RAM', never their sum. The device `gpu` is called 'GPU memory'."""
+    places = {"cpu": "of RAM", gpu: "of GPU memory"}
+    parts = [f"{size(sizes[name])} {places.get(name, f'on {name}')}" for name in _worth_naming(sizes)]
+    return listing(parts, len(parts)) or "nothing"
+
+
+def amount(sizes: Mapping[str, int]) -> str:
+    """Like `by_device`, but just the size if it is all on one device."""
+    return by_device(sizes) if len(_worth_naming(sizes)) > 1 else size(max(sizes.values(), default=0))
+
+
+def _worth_naming(sizes: Mapping[str, int]) -> list[str]:
+    return [name for name in gpus_first(sizes) if sizes[name] * 1000 > sum(sizes.values())]
 
 
 def where_parked(place: str) -> str:

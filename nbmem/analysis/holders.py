@@ -12,7 +12,7 @@ from nbmem.heap.paths import GARBAGE
 from nbmem.history import Span
 from nbmem.libraries.torch import autograd
 from nbmem.records import Fingerprint, Holder
-from nbmem.wording import KIB, size, where_parked
+from nbmem.wording import KIB, listing, size, where_parked
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
 _OF_TENSORS = ("tensors", "weights", "gradients", "optimizer state")
@@ -131,16 +131,17 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
     else:
         what = snapshot.describe(snapshot.node_of(owner))
     description, usage = what, snapshot.history.names.get(owner.name)
-    roles = [(role, n) for role, n in tally.roles.most_common() if n and n * _MINOR_PART >= reachable]
+    on_disk = sum(nbytes for each, nbytes in tally.parked.items() if each.place == DISK)
+    roles = [
+        (role, n) for role, n in tally.roles.most_common() if n and n * _MINOR_PART >= reachable + on_disk
+    ]
     if len(roles) > 1:
         description += ": " + ", ".join(f"{size(nbytes)} {role}" for role, nbytes in roles)
     elif roles and roles[0][0] not in ("tensors", "arrays", what):
         description += f": {roles[0][0]}"
     parked = tally.parked.most_common(1)[0][0] if tally.parked else None
     if parked:
-        away = f" from {parked.home}" if parked.home != device else ""
-        description += f" ({size(tally.parked.total())} parked {where_parked(parked.place)}{away})"
-    on_disk = sum(nbytes for each, nbytes in tally.parked.items() if each.place == DISK)
+        description += f" ({describe_parked(tally.parked)})"
     if tally.mapped > on_disk:
         description += f" ({size(tally.mapped - on_disk)} more is mapped from files)"
     mask, shared = tally.shared.most_common(1)[0]
@@ -158,6 +159,7 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
         at_least=tally.at_least or snapshot.is_partial,
         about=tally.about,
         parked=parked.place if parked else None,
+        _parked_sizes=tuple(_by_place(tally.parked).items()),
         _is_parkable=owner.kind in (Kind.NAME, Kind.OUTPUT) and in_tensors >= max(1, snapshot.threshold),
         _made_in=made_in(spans or tally.spans),
         _shared_with=tuple(shared_with[:8]),
@@ -167,6 +169,19 @@ def _row(snapshot: Snapshot, owner: Owner, device: str, tally: _Tally) -> Holder
         _binding=binding(snapshot, owner),
         _shown=fingerprint(snapshot, owner) if owner.kind in REMOVABLE else None,
     )
+
+
+def describe_parked(parked: Counter[Parked]) -> str:
+    return listing(f"{size(nbytes)} parked {place}" for place, nbytes in _by_place(parked).items())
+
+
+def _by_place(parked: Counter[Parked]) -> dict[str, int]:
+    """By words such as "on disk". The small tensors that stay in RAM beside a file are left out."""
+    return {
+        where_parked(each.place) + ("" if each.home == "cpu" else f" from {each.home}"): nbytes
+        for each, nbytes in parked.most_common()
+        if nbytes * _MINOR_PART >= parked.total()
+    }
 
 
 def main_cell(spans: Counter[Span]) -> int | None:

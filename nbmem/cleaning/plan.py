@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbmem.actions import (
     TRACEBACK,
@@ -26,7 +26,7 @@ from nbmem.heap import REMOVABLE, Cut, Kind, Owner, Root, names, safe_access
 from nbmem.heap.slots import Slot
 from nbmem.records import Finding, Holder
 from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
-from nbmem.wording import holding, listing, size
+from nbmem.wording import amount, holding, listing, size
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1  # A variable that holds only a number, say, has no node in the heap's graph.
@@ -143,8 +143,10 @@ def _add_if_deleted(plan: Plan, snapshot: Snapshot, name: str) -> bool:
         plan.notes.append(f"`{name}` is already gone, and so is its memory.")
     elif not actions:
         others = holding(names(snapshot.heap.owners_of(remains)), "still hold")
-        how = release.by_removing_holders(snapshot, None, remains)
-        plan.notes.append(f"`{name}` is gone, but {others} {size(snapshot.heap.size(remains))} of it. {how}")
+        how = release.by_removing_holders(snapshot, None, remains).sentence
+        plan.notes.append(
+            f"`{name}` is gone, but {others} {amount(snapshot.heap.sizes(remains))} of it. {how}"
+        )
     return bool(actions) or name not in snapshot.scope.namespace
 
 
@@ -152,14 +154,18 @@ def what_is_left(plan: Plan, snapshot: Snapshot) -> list[str]:
     """A note on each of the largest findings that `plan` does not free, with the command that does."""
     left = (each for each in diagnose(snapshot) if 2 * len(each.buffers - plan.buffers) > len(each.buffers))
     findings = sorted((f for each in left for f in findings_of(snapshot, each)), key=lambda f: -f.bytes)
+    # They keep the numbers that are on the screen, and come in that order.
+    shown = [
+        replace(f, number=snapshot.history.shown.add(f)) if f.action else f for f in findings[:_MOST_LEFT]
+    ]
     notes = []
-    for finding in findings[:_MOST_LEFT]:
+    for finding in sorted(shown, key=lambda each: (not each.action, each.number)):
         state = "leaked" if finding.verdict == "leak" else "probably unwanted"
-        start = f"{size(finding.bytes)} is still {state}."
+        where = "" if finding.device == "cpu" else f" on {finding.device}"
+        start = f"{'About ' if finding._about else ''}{size(finding.bytes)}{where} is still {state}."
         if finding.action:
             loses = "" if finding.action.lossless else " (cannot be undone)"
-            number = snapshot.history.shown.add(finding)
-            notes.append(f"{start} `%memclean {number}`  {finding.action.label}{loses}")
+            notes.append(f"{start} `%memclean {finding.number}`  {finding.action.label}{loses}")
         else:
             notes.append(f"{start} {finding.summary} {finding.advice}")
     return [*notes, "`%memreport` lists the others."] if len(findings) > _MOST_LEFT else notes
@@ -174,7 +180,7 @@ def _is_as_shown(plan: Plan, snapshot: Snapshot, row: Holder) -> bool:
     is_same = owner is not None and holders.binding(snapshot, owner) == row._binding
     if owner and is_same and (row._shown is None or row._shown.covers(holders.fingerprint(snapshot, owner))):
         return True
-    held = size(snapshot.heap.size(snapshot.buffers_by_owner[owner])) if owner else "little"
+    held = amount(snapshot.heap.sizes(snapshot.buffers_by_owner[owner])) if owner else "little"
     note = f"`{row.name}` has changed since it was shown, and now holds {held}, so it was left alone."
     plan.notes.append(note)
     return False
@@ -311,13 +317,13 @@ def _warn_of_other_holders(plan: Plan, snapshot: Snapshot, removed: list[str]) -
     reached = heap.below(values)
     staying = (reached - plan.dying) & heap.buffers.keys()
     others = [owner for owner in heap.owners_of(staying) if owner not in dropped]
-    amount = f"{size(heap.size(staying))} of it"
+    part = f"{amount(heap.sizes(staying))} of it"
     if not others or heap.size(staying) < max(1, min(snapshot.threshold, heap.size(reached) // 10)):
         # A native object may have no known size, so only a holder of all of it is mentioned.
         large = Selection(snapshot, reached - heap.masks.keys()).large
         above = heap.above(large & (values - plan.dying))
         owners = dict.fromkeys(root.owner for root in heap.roots if root.node in above)
-        others, amount = [owner for owner in owners if owner not in dropped], "it"
+        others, part = [owner for owner in owners if owner not in dropped], "it"
     if not others:
         return
     if len(others) <= _MOST_NAMES and all(owner.kind in REMOVABLE for owner in others):
@@ -325,4 +331,4 @@ def _warn_of_other_holders(plan: Plan, snapshot: Snapshot, removed: list[str]) -
         remedy = f"To free it too, remove {'that' if len(others) == 1 else 'those'} as well: `{command}`."
     else:
         remedy = f"`%memwhy {removed[0]}` shows how."
-    plan.notes.append(f"{holding(names(others), 'still hold')} {amount}. {remedy}")
+    plan.notes.append(f"{holding(names(others), 'still hold')} {part}. {remedy}")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from nbmem import thresholds, wording
 from nbmem.actions import Action, code_of, cut_of, remedies
 from nbmem.actions.registry import DropLeftovers
 from nbmem.analysis import Snapshot
-from nbmem.heap import REMOVABLE, Kind, names
+from nbmem.heap import REMOVABLE, Cut, Kind, names
 from nbmem.heap.safe_access import CONTAINERS
 from nbmem.history import DroppedName
 from nbmem.libraries.torch.models import HOOK_TABLES
@@ -15,6 +18,15 @@ from nbmem.rules.registry import diagnose, list_actions
 
 _MOST_NAMES = 6
 _OF_A_WHOLE_CONTAINER = ("growing", "will-not-fit", "old-trials")  # Their actions take other items too.
+
+
+class NextStep(NamedTuple):
+    sentence: str
+    cut: Cut = Cut()  # the references that following it removes
+
+
+def cut_by(actions: Iterable[Action]) -> Cut:
+    return cut_of(change for action in actions for change in action.changes)
 
 
 def diagnoses_about(snapshot: Snapshot, buffers: set[int]) -> list[Diagnosis]:
@@ -50,8 +62,8 @@ def actions_for_deleted(snapshot: Snapshot, dropped: DroppedName) -> list[Action
     return found or list(filter(None, [narrow_action(snapshot, snapshot.survivor_of(dropped), buffers)]))
 
 
-def by_removing_holders(snapshot: Snapshot, node: int | None, buffers: set[int]) -> str:
-    """A sentence that says how to free these buffers, where no finding does."""
+def by_removing_holders(snapshot: Snapshot, node: int | None, buffers: set[int]) -> NextStep:
+    """How to free these buffers, where no finding does."""
     heap = snapshot.heap
     owners = [
         each
@@ -59,14 +71,17 @@ def by_removing_holders(snapshot: Snapshot, node: int | None, buffers: set[int])
         if each.kind is not Kind.UNDO
     ]
     if not owners:
-        return "`%memclean` frees it." if buffers else ""
+        return NextStep("`%memclean` frees it." if buffers else "")
     held_by = [snapshot.node_of(owner) for owner in owners]
     has_container = any(each != node and snapshot.is_a(each, CONTAINERS) for each in held_by)
     action = narrow_action(snapshot, node, buffers) if has_container else None
     if action and (code := code_of(snapshot, action.changes)) and "for " not in code:
-        return f"To free it, run `{'; '.join(code.splitlines())}`."
+        return NextStep(f"To free it, run `{'; '.join(code.splitlines())}`.", cut_of(action.changes))
     if others := [owner for owner in owners if owner.kind not in REMOVABLE]:
-        return f"To free it, {wording.code(names(others))} must let go of it, which `%memclean` cannot do."
-    if len(owners) > _MOST_NAMES:
-        return f"To free it, remove all {len(owners):,} holders, as with `%memclean {owners[0].name}`."
-    return f"To free it: `%memclean {' '.join(names(owners))}`"
+        text = f"To free it, {wording.code(names(others))} must let go of it, which `%memclean` cannot do."
+    elif len(owners) > _MOST_NAMES:
+        text = f"To free it, remove all {len(owners):,} holders, as with `%memclean {owners[0].name}`."
+    else:
+        text = f"To free it: `%memclean {' '.join(names(owners))}`"
+    # A library's own name is not the place to cut, and nbmem does not know which place is.
+    return NextStep(text, heap.cut_of(owner for owner in owners if owner not in others))

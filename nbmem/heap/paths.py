@@ -1,4 +1,8 @@
-"""Writes the route from an owner to a node as a Python expression, as far as Python can express it."""
+"""Writes the route from an owner to a node as a Python expression, as far as Python can express it.
+
+Records have that spelling, so that it can be evaluated. Sentences and displays have a readable one, which
+differs where a route goes through a function's variables: `last error > objective() > m`.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,9 @@ from nbmem.heap.graph import Heap
 from nbmem.heap.slots import Slot
 
 _HARD_TO_READ = (types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType)
+_LOCAL = re.compile(r"(?:\.\w+_frame)?\.f_locals\['(\w+)'\]")
+_CALLS = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+LAST_ERROR = "last error"
 GARBAGE = Owner(Kind.CYCLE, "<garbage>")
 
 
@@ -66,31 +73,55 @@ class Paths:
         return 3 if safe_access.is_a(obj, _HARD_TO_READ) else 1
 
     def to(self, target: int, owner: Owner | None = None) -> str:
-        return self.spell(self.route(target, owner))
+        """The path for a sentence."""
+        return self.readable(self.route(target, owner))
 
     def variable(self, target: int) -> str:
         """The variable on the way to `target`, such as "`model`" or "`trials` in search()"."""
         route = self.route(target)
         objects = [self._heap.objects[node] for node in route.nodes]
         for frame, step in reversed(list(zip(objects, self.spell_steps(route), strict=False))):
-            if type(frame) is types.FrameType and (name := re.fullmatch(r"\.f_locals\['(\w+)'\]", step)):
+            if type(frame) is types.FrameType and (name := _LOCAL.fullmatch(step)):
                 return f"`{name[1]}` in {frame.f_code.co_name}()"
         return f"`{route.root.owner.name}`"
 
-    def every(self, target: int, owner: Owner, most: int = 5) -> list[str]:
-        """The best path from `owner`, then one for each other place in it that holds `target`."""
+    def every(self, target: int, owner: Owner, most: int = 5) -> list[tuple[Route, str | None]]:
+        """The best route from `owner`, then one for each other place in it that holds `target`.
+
+        Each comes with its last step, since a dict can have the same object under several keys.
+        """
         heap, best = self._heap, self.route(target, owner)
-        found = [self.spell(best)]
+        found: dict[str, tuple[Route, str | None]] = {self.spell(best): (best, None)}
         for parent in dict.fromkeys(heap.parents[target] if len(best.nodes) > 1 else ()):
             if heap.masks[parent] & heap.bits[owner] and parent not in heap.readers and len(found) < most:
                 route = self.route(parent, owner)
                 if target not in route.nodes:
                     onward = route._replace(nodes=[*route.nodes, target])
-                    found += [self.spell(onward, step) for step, _ in self.steps(parent, target)[:most]]
-        return list(dict.fromkeys(found))[:most]
+                    for step, _ in self.steps(parent, target)[:most]:
+                        found.setdefault(self.spell(onward, step), (onward, step))
+        return list(found.values())[:most]
 
     def spell(self, route: Route, last_step: str | None = None) -> str:
         return route.root.path + "".join(self.spell_steps(route, last_step))
+
+    def readable(self, route: Route) -> str:
+        return "".join(self.readable_steps(route))
+
+    def readable_steps(self, route: Route, last_step: str | None = None) -> list[str]:
+        """The root, then `spell_steps` with a function's name for each chain of tracebacks and frames."""
+        found = [LAST_ERROR if route.root.owner.kind is Kind.TRACEBACK else route.root.path]
+        objects: list[Any] = [self._heap.objects[node] for node in route.nodes]
+        for step, (holder, child) in zip(self.spell_steps(route, last_step), pairwise(objects), strict=True):
+            local = _LOCAL.fullmatch(step)
+            leads_on = child is not objects[-1] and not local
+            if leads_on and safe_access.is_exactly(child, (types.TracebackType, types.FrameType)):
+                step = ""
+            elif type(holder) is types.FrameType:
+                step = f" > {holder.f_code.co_name}()" + (f" > {local[1]}" if local else step)
+            elif local and safe_access.is_exactly(holder, _CALLS):
+                step = f" > {holder.__name__}() > {local[1]}"
+            found.append(step)
+        return found
 
     def spell_steps(self, route: Route, last_step: str | None = None) -> list[str]:
         """The step from each node to the next. One that starts with a space is not Python."""

@@ -1,4 +1,8 @@
-"""Reads the arguments of every magic."""
+"""Reads the arguments of every magic.
+
+People type them as they type Python, or copy them from an output. So a closing comment or semicolon is fine,
+and so are quotes or backticks around a word, and the dashes and quotes that a word processor makes.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,10 @@ from nbmem.errors import NbmemError, suggestion
 
 _WORD = re.compile(r""""[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
 _UNIT = re.compile(r"(?<=[\d.]) +(?=[kmgt]i?b\b)", re.IGNORECASE)
+_QUOTES = "'\"`\u2018\u2019\u201c\u201d"
+_LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
+_COMMENT = re.compile(r"#(?!\d+(\.\d+)?(?![^\s,;`'\"])).*")  # `#2` is a finding, as it is displayed.
+_BEFORE_A_COMMENT = re.compile(r"""(#\d+\b)?("(\\.|[^"\\])*"|'(\\.|[^'\\])*'|[^#])*""")
 _MANY = -1  # The flag takes every word up to the next flag.
 
 
@@ -40,9 +48,9 @@ SYNTAX = {
 
 
 def parse(magic: str, line: str) -> tuple[dict[str, list[str]], list[str]]:
-    """The flags that were given, each with its values, and the other words. A closing comment is fine."""
+    """The flags that were given, each with its values, and the other words."""
     syntax, flags, others = SYNTAX[magic], dict[str, list[str]](), list[str]()
-    words = _words(line, syntax)
+    words = _words(_LONG_DASH.sub("--", line), syntax)
     while words:
         word = words.pop(0)
         flag, has_value, value = word.partition("=")
@@ -51,9 +59,9 @@ def parse(magic: str, line: str) -> tuple[dict[str, list[str]], list[str]]:
                 options = ", ".join(syntax.flags)
                 known = f"It takes {options}." if options else f"It takes no options; see %{magic}?"
                 raise NbmemError(f"%{magic} does not know {word}. {suggestion(word, syntax.flags, known)}")
-            others.append(word.strip("'\""))
+            others.append(word)
             continue
-        values = [value] if has_value else []
+        values = [value.strip(_QUOTES)] if has_value else []
         while len(values) != count and words and not re.match(r"-\D", words[0]):
             values.append(words.pop(0))
         if count and not values:
@@ -64,11 +72,29 @@ def parse(magic: str, line: str) -> tuple[dict[str, list[str]], list[str]]:
 
 def _words(line: str, syntax: Syntax) -> list[str]:
     if syntax.takes == "file":  # A file's name can have commas and # in it.
-        return list(takewhile(lambda word: not word.startswith("#"), _WORD.findall(line)))
-    if syntax.takes == "names":  # `#2` is a finding, as it is displayed.
-        return re.sub(r"#(?!\d).*", "", line).replace(",", " ").split()
-    line = line.partition("#")[0]
-    return line.split() if syntax.takes == "text" else _UNIT.sub("", line).split()
+        kept = " ".join(takewhile(lambda word: not word.startswith("#"), _WORD.findall(line)))
+        words = _WORD.findall(kept.rstrip("; "))
+    elif syntax.takes == "names":
+        line = _COMMENT.sub("", line).strip("; ")
+        is_in_brackets = line[:1] + line[-1:] in ("()", "[]")
+        words = (line[1:-1] if is_in_brackets else line).replace(",", " ").split()
+    else:
+        line = line.partition("#")[0].strip("; ")
+        words = (line if syntax.takes == "text" else _UNIT.sub("", line)).split()
+    return [word.strip(_QUOTES) for word in words]
+
+
+def expression(line: str) -> str:
+    """The argument of `%memwhy`. A `#` inside a string is no comment."""
+    text = _BEFORE_A_COMMENT.match(line.strip())[0].strip("; ")  # type: ignore[index]
+    inner = text[1:-1]
+    is_quoted = bool(inner) and text[0] in _QUOTES and text[-1] in _QUOTES and text[0] not in inner
+    return inner.strip() if is_quoted or (text == f"({inner})" and inner.strip().isidentifier()) else text
+
+
+def switch(line: str) -> bool | None:
+    """True for `on` and False for `off`, however they are typed. None for anything else."""
+    return {"on": True, "off": False}.get(expression(line).lower())
 
 
 def split_statement(line: str) -> tuple[str, str]:

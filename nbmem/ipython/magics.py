@@ -31,11 +31,16 @@ from nbmem.ipython import flags
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.user_code import TrackedCode, as_step
 from nbmem.parking.manager import parking
-from nbmem.records import Explanation, Finding
+from nbmem.records import Explanation, Finding, Notice
 from nbmem.runs import Mark
 from nbmem.session import session
 
 _FINDING = re.compile(r"#?(?P<number>\d+)(\.(?P<action>\d+))?")
+_SEVERAL_NAMES = re.compile(r"(\w+)(?: +|(?: *, *\w+)* *, *)\w+")
+_TRACKING_IS_ON = (
+    "Tracking is on: a cell that moves memory gets a line, and so does a `del` that frees nothing. "
+    "`%memtrack off` ends that."
+)
 
 
 def _with_one_line_errors(magic: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +97,7 @@ class MemoryMagics(Magics):
     @line_magic
     @_with_one_line_errors
     def memwhy(self, line: str) -> None:
-        """Show every path that holds an object, what dropping each would free, and the next step.
+        """Draw the references that hold an object, mark the ones to cut, and give the next step.
 
         ::
 
@@ -100,17 +105,19 @@ class MemoryMagics(Magics):
             %memwhy model             also after `del model`
             %memwhy 2                 finding 2 of the last report
         """
-        render.show(self._explain(line.strip()))
+        render.show(self._explain(flags.expression(line)))
 
-    def _explain(self, expression: str) -> Explanation:
+    def _explain(self, expression: str) -> Explanation | Finding:
         namespace = self.shell.user_ns
-        if "." not in expression and (finding := _finding(expression)):
+        if finding := _finding(expression.removeprefix("finding ").partition(".")[0]):
             with session.snapshot() as snapshot:
                 return reports.why_finding(snapshot, finding)
         if not expression or expression.startswith("--"):
             raise UsageError(
                 "%memwhy takes an expression, a deleted name or a finding's number, as in %memwhy model."
             )
+        if several := _SEVERAL_NAMES.fullmatch(expression):
+            raise UsageError(f"%memwhy takes one object at a time, as in %memwhy {several[1]}.")
         session.catch_up()
         deleted = {dropped.name for dropped in session.history.dropped_names}
         if expression in deleted and namespace.get(expression) is None:
@@ -143,6 +150,7 @@ class MemoryMagics(Magics):
         It docks in the right sidebar of JupyterLab 4 and Notebook 7, and shows under the cell elsewhere.
         """
         _, words = flags.parse("mempanel", line)
+        words = [word.lower() for word in words]
         if words not in ([], ["on"], ["off"]):
             raise UsageError(f"%mempanel does not know {' '.join(words)}. Run %mempanel, or %mempanel off.")
         if self._panel and (words == ["off"] or not self._panel.is_open):
@@ -192,7 +200,7 @@ class MemoryMagics(Magics):
     @line_magic
     @_with_one_line_errors
     def memclean(self, line: str) -> None:
-        """Free memory, and show what was predicted beside what was measured. %memundo brings it back.
+        """Free memory, and say how much that was. %memundo brings it back.
 
         ::
 
@@ -289,7 +297,11 @@ class MemoryMagics(Magics):
             raise UsageError("Write %memmark, %memmark --since, or %memmark --rollback [--keep NAME...].")
         if not given:
             self._mark = Mark(session)
-            print("Marked. `%memmark --since` shows what is newer, and `%memmark --rollback` removes it.")
+            render.show(
+                Notice(
+                    "Marked. `%memmark --since` shows what is newer, and `%memmark --rollback` removes it."
+                )
+            )
         elif self._mark is None:
             raise UsageError("There is no mark yet. Set one with %memmark.")
         else:
@@ -330,8 +342,12 @@ class MemoryMagics(Magics):
             return TrackedCode(shell, line, cell, variables).run_here(shell, cell, variables, 2)
         options, statement = flags.split_statement(line)
         word = statement.partition("#")[0].strip()
-        if word in ("on", "off") and not options:
-            self.hooks.summarise_every_cell = word == "on"
+        # `ON` can also be a variable of the user's.
+        if (is_on := flags.switch(statement)) is not None and (word.islower() or word not in variables):
+            if options:
+                raise UsageError(f"%memtrack {word} takes no options. They are for one cell or statement.")
+            self.hooks.summarise_every_cell = is_on
+            render.show(Notice(_TRACKING_IS_ON if is_on else "Tracking is off: cells no longer get a line."))
             return None
         is_unknown_name = word.isidentifier() and word not in {*vars(builtins), *shell.user_ns, *variables}
         if not word or word.startswith("--") or is_unknown_name:
@@ -376,6 +392,7 @@ class MemoryMagics(Magics):
         """
         given, words = flags.parse("memguard", line)
         setting, is_hard = " ".join(words), "--hard" in given
+        setting = setting.lower() if flags.switch(setting) is not None else setting
         if is_hard and (setting == "off" or not HAS_HARD_LIMIT):
             raise UsageError("--hard needs Linux, and a guard that is on. Leave it out.")
         if setting or is_hard:

@@ -26,12 +26,15 @@ from nbmem.session import session
 from nbmem.wording import parse_budget
 
 _MEMTRACK = re.compile(r"\s*%%memtrack(?P<options>[\s#].*)?", re.DOTALL)
+_SEPARATORS = str.maketrans(",'\"", "   ")  # as in `--keep 'a','b'`
 _CALL = "get_ipython().meta.nbmem_cell"  # `meta` is where IPython lets extensions keep things.
 
 
 def comment_out_memtrack(lines: list[str]) -> list[str]:
     if not lines or not (match := _MEMTRACK.fullmatch(lines[0])):
         return lines
+    if flags.switch(match["options"] or "") is not None:  # `%%memtrack on` can only mean `%memtrack on`.
+        return [lines[0].lstrip()[1:], *lines[1:]]
     body = list(itertools.dropwhile(str.isspace, lines[1:]))
     if body and body[0].lstrip().startswith("%%"):  # Another cell magic has to be on the first line.
         return body
@@ -51,6 +54,10 @@ class TrackedCode:
     """A `Run` with a magic's options. The code calls `begin`, `end` and `finish`, or `run_here` does."""
 
     def __init__(self, shell: Any, options: str, source: str, local_ns: dict[str, Any]) -> None:
+        if {"on", "off"} & set(options.partition("#")[0].split()[:1]):
+            raise NbmemError(
+                "Put %memtrack on or %memtrack off on a line of its own, with one % and no options."
+            )
         given = flags.parse("memtrack", options)[0]
         self.run = Run(session, _options(given, source, shell.user_global_ns, local_ns))
         self._returns_record = "-o" in given
@@ -62,7 +69,7 @@ class TrackedCode:
     def of_cell(cls, shell: Any, cell: str) -> TrackedCode | Refused | None:
         """None unless the cell starts with `%%memtrack`."""
         line, _, body = cell.lstrip().partition("\n")
-        if not (match := _MEMTRACK.fullmatch(line)):
+        if not (match := _MEMTRACK.fullmatch(line)) or flags.switch(match["options"] or "") is not None:
             return None
         try:
             return cls(shell, match["options"] or "", body, shell.user_ns)
@@ -156,7 +163,7 @@ def _options(
         codes=[_code_named(each, global_ns, local_ns) for each in existing],
         named=[each.rpartition(".")[2] for each in functions if each not in existing],
         scope="--scope" in given,
-        keep=tuple(" ".join(given.get("--keep", ())).replace(",", " ").split()),
+        keep=tuple(" ".join(given.get("--keep", ())).translate(_SEPARATORS).split()),
         max_kept=kept,
         max_peak=peak,
         repeat=int(repeat),

@@ -36,7 +36,7 @@ def explain(
         cause=cause.name,
         summary=cause.summary,
         advice="\n".join([cause.advice, *more]),
-        findings=tuple(failure.findings),
+        findings=failure.findings,
         holders=tuple(sorted(holders, key=lambda row: -row.retained - row.reachable / 8)[:5]),
         modules=failure.layers if cause.name == "too-large" else (),
         workers=report.workers if request.device == "cpu" else (),

@@ -15,7 +15,7 @@ from nbmem.devices.host.limits import Limit
 from nbmem.heap import Cut, Kind, Owner, names
 from nbmem.libraries.torch import layers, models
 from nbmem.parking.selection import Selection
-from nbmem.records import Finding, Layer, Report
+from nbmem.records import Finding, Layer, Report, numbered
 from nbmem.wording import size
 
 _MINOR_ACTIVATIONS = 10  # Activations under 1/10 of the memory in use do not explain the error.
@@ -45,7 +45,9 @@ class Failure:
             self.used, free = device.counted or 0, limit.room
         else:
             self.used, free = request.allocated or device.live or 0, request.free or 0
-        self.findings = [f for f in report.findings if f.device == device.name and f.verdict != "cache"]
+        self.findings = numbered(
+            f for f in report.findings if f.device == device.name and f.verdict != "cache"
+        )
         self.neighbors = tuple(each for each in report.neighbors if each.device == device.name)
         self.in_traceback = sum(each.bytes for each in self.findings if each.kind == "traceback")
         self.buffers = {node for node, buffer in heap.buffers.items() if buffer.device == device.name}

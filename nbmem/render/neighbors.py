@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from nbmem import wording
-from nbmem.blocks import Block, Line, Table, mini_bars
+from nbmem.blocks import OPEN_ROWS, Block, Line, Table, mini_bars
 from nbmem.records import Neighbor, Top
 from nbmem.wording import device_name, size
 
@@ -49,7 +49,7 @@ def table(rows: Sequence[Neighbor], own_pid: int = 0, with_device: bool = True) 
         for row in rows
     ]
     bars = mini_bars([(max(0, (row.bytes or 0) - (row.cached or 0)), row.bytes or 0) for row in rows])
-    return [Table(columns, cells, bars)]
+    return [Table(columns, cells, bars, range(OPEN_ROWS, len(cells)), "smaller one").without_empty_columns()]
 
 
 def sentence(row: Neighbor) -> str:

@@ -22,6 +22,7 @@ from nbmem.wording import gpus_first
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442")
 _UNNAMED_STYLE = {"color": "#d55e00", "hatch": "//", "label": "held by no name"}
 _FONT_SIZE = 13
+_SAME_LEVEL = 0.02  # A level within this share of the peak only differs from it by small things.
 _MOST_GAPS = 120  # With more cells than this, bars are too thin for gaps between them.
 
 
@@ -71,12 +72,13 @@ def _draw(axes: Any, device: str, cells: Sequence[Cell]) -> None:
         _band(axes, below, above, style)
         below = above
     heights = [level / unit for level in levels]
-    _mark_peaks(axes, [peak / unit for peak in peaks], heights)
+    # A cell that only frees memory has its starting level as its peak, and gets no mark for that.
+    raised = (peak if _has_raised(cell, device) else 0 for cell, peak in zip(cells, peaks, strict=True))
+    _mark_peaks(axes, [peak / unit for peak in raised], heights)
     _mark_levels(axes, device, heights, below)
     top = max(range(len(cells)), key=peaks.__getitem__)
-    at_least = "" if are_exact[top] else "at least "
-    where = f" in cell {cells[top].cell}" if cells[top].cell else ""
-    title = f"{wording.device_name(device)} peaked at {at_least}{wording.size(peaks[top])}{where}"
+    how_high = f"{'peaked at' if are_exact[top] else 'rose to at least'} {wording.size(peaks[top])}"
+    title = f"{wording.device_name(device)} {how_high}{_when(device, cells[: top + 1], levels, peaks[top])}"
     axes.set_title(
         "Parked on disk" if device == DISK else title, loc="left", fontsize=_FONT_SIZE + 3, fontweight="bold"
     )
@@ -94,6 +96,20 @@ def _draw(axes: Any, device: str, cells: Sequence[Cell]) -> None:
     )
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=handle.get_label(), usetex=False)
+
+
+def _when(device: str, cells: Sequence[Cell], levels: Sequence[int], peak: int) -> str:
+    """Words for the cell that raised memory to `peak`. The last of `cells` may only have started there."""
+    at = len(cells) - 1
+    while at > 0 and levels[at - 1] >= peak * (1 - _SAME_LEVEL):
+        at -= 1
+    word = "in" if _has_raised(cells[at], device) else "before"
+    return f" {word} cell {cells[at].cell}" if cells[at].cell else ""
+
+
+def _has_raised(cell: Cell, device: str) -> bool:
+    least = min(wording.MIB, _SAME_LEVEL * cell.start.get(device, 0))
+    return cell.peak.get(device, 0) > least or (device == "cpu" and cell.workers > 0)
 
 
 def _figures(cell: Cell, device: str) -> tuple[int, int, bool]:
@@ -159,7 +175,7 @@ def _mark_levels(axes: Any, device: str, levels: list[float], tops: list[float])
 
 def _mark_peaks(axes: Any, peaks: list[float], tops: list[float]) -> None:
     """Draw a line from each bar up to its cell's peak."""
-    risen = [at for at, peak in enumerate(peaks) if peak - tops[at] > max(peaks) / 100]
+    risen = [at for at, peak in enumerate(peaks) if peak - tops[at] > max(*peaks, *tops) / 100]
     xs = [x for at in risen for x in (at, at, at)]
     ys = [y for at in risen for y in (tops[at], peaks[at], float("nan"))]
     if risen:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import datetime
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from nbmem import wording
-from nbmem.blocks import Block, FindingBox, Fold, Line, MiniBar, Table, mini_bars
+from nbmem.blocks import OPEN_ROWS, Block, Branch, FindingBox, Fold, Line, MiniBar, Table, Tree, mini_bars
+from nbmem.heap.paths import GARBAGE, LAST_ERROR
 from nbmem.heap.python_data import LEAST
 from nbmem.records import (
     Crash,
@@ -16,6 +18,7 @@ from nbmem.records import (
     Finding,
     Holder,
     Layer,
+    Link,
     Moved,
     Neighbor,
     Notice,
@@ -24,27 +27,32 @@ from nbmem.records import (
     Worker,
 )
 from nbmem.render import neighbors
-from nbmem.render.devices import device_blocks, total, unexplained
-from nbmem.wording import about, device_name, gpus_first, size
+from nbmem.render.devices import device_blocks, unexplained
+from nbmem.wording import about, gpus_first, size
+from nbmem.wording import by_device as by_device
 
-_MOST_ROWS = 15
+_OPEN_FINDINGS = 4
+MOST_ROWS = 24
+_MOST_LINKS = 6
 _MOST_WORKERS = 32
 _LONGEST_PATH = 140
-_MOST_FINDINGS = 4
 _MOST_CRASH_ROWS = 6
 _MOST_CODE_LINES = 8
 
 
 def report_blocks(report: Report) -> list[Block]:
-    blocks: list[Block] = [Line(_headline(report), "heading")]
+    """The verdict and its findings, then each device with its holders, and last what needs no action."""
+    blocks: list[Block] = [_headline(report)]
+    blocks += findings_blocks(each for each in report.findings if each.verdict != "cache")
+    rows = sorted(worth_a_row(report.holders), key=lambda row: -(row.retained + row.reachable / 8))
     for name in gpus_first(report.devices):
         blocks += device_blocks(report.devices[name], report.findings)
-    blocks += caches_last(report.findings)
-    rows = first_few(sorted(report.holders, key=lambda row: -(row.retained + row.reachable / 8)))
-    blocks += _holder_table(rows, report._from_file)
-    blocks += and_more(len(report.holders) - len(rows), "smaller holder")
-    blocks += [*_worker_table(report.workers), *_neighbor_table(report.neighbors)]
-    return [*blocks, *map(Line, report.notes)]
+        blocks += _holder_table([row for row in rows if row.device == name], report._from_file)
+    blocks += map(Line, report.notes)
+    # The reason for a cache is the same in every report, but a snapshot file has no other finding.
+    caches = (each for each in report.findings if each.verdict == "cache")
+    blocks += findings_blocks(caches, are_folded=not report._from_file)
+    return [*blocks, *_worker_table(report.workers), *_neighbor_table(report.neighbors)]
 
 
 def _neighbor_table(rows: Sequence[Neighbor]) -> list[Block]:
@@ -52,53 +60,82 @@ def _neighbor_table(rows: Sequence[Neighbor]) -> list[Block]:
 
 
 def moved_blocks(result: Moved) -> list[Block]:
-    return [Line(result.summary), *map(Line, result.notes), *_holder_table(result.parked)]
+    blocks: list[Block] = [Line(result.summary), *map(Line, result.notes)]
+    rows = [(row, place, nbytes) for row in result.parked for place, nbytes in row._parked_sizes]
+    if rows:
+        rows.sort(key=lambda each: -each[2])
+        cells = [(row.name, size(nbytes), place, row._type + _shared(row)) for row, place, nbytes in rows]
+        bars = mini_bars([(nbytes, nbytes) for _, _, nbytes in rows])
+        columns = "`Holder", ">Parked", "Where", "What"
+        blocks.append(Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "smaller holder"))
+    return blocks
 
 
-def _holder_table(rows: Sequence[Holder], from_file: bool = False) -> list[Block]:
-    if not rows:
+def _shared(row: Holder) -> str:
+    return f"; shared with {wording.listing(row._shared_with, 3)}" if row._shared_with else ""
+
+
+def _holder_table(holders: Sequence[Holder], from_file: bool = False) -> list[Block]:
+    """The holders of one device. "Reaches" is left out where it would only repeat "Frees"."""
+    if not (rows := holders[:MOST_ROWS]):
         return []
-    columns = ("`Allocated at" if from_file else "`Holder", "Device", ">Frees", ">Reaches", ">Cell", "What")
+    has_shared = any(size(row.reachable) != size(row.retained) and not _is_on_disk(row) for row in rows)
     cells = []
     for row in rows:
         frees = ("at least " if row.at_least else about(row.about and row.retained > 0)) + size(row.retained)
-        shared = f"; shared with {wording.listing(row._shared_with, 3)}" if row._shared_with else ""
-        what = row.description + shared
-        cells.append(
-            (
-                row.name,
-                device_name(row.device),
-                frees,
-                about(row.about) + size(row.reachable),
-                row._made_in,
-                what,
-            )
-        )
-    return [Table(columns, cells, mini_bars([(row.retained, row.reachable) for row in rows]))]
+        reaches = about(row.about) + size(row.reachable) if has_shared else ""
+        figures = ("on disk", "") if _is_on_disk(row) else (frees, reaches)
+        cells.append((row.name, *figures, row._made_in, row.description + _shared(row)))
+    columns = ("`Allocated at" if from_file else "`Holder", ">Frees", ">Reaches", ">Cell", "What")
+    bars = mini_bars([(row.retained, row.reachable) for row in rows])
+    table = Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "smaller holder")
+    return [table.without_empty_columns(), *and_more(len(holders) - len(rows), "even smaller holder")]
 
 
-def _headline(report: Report) -> str:
+def _is_on_disk(row: Holder) -> bool:
+    return row.parked == "disk" and row.reachable < min(wording.MIB, row._mapped)
+
+
+def _headline(report: Report) -> Line:
     if report._from_file:
         if not report.devices:
-            return "This snapshot has no GPU memory in it."
-        cached = sum(device.cached or 0 for device in report.devices.values())
-        return f"`empty_cache()` would have returned {size(cached)}."
+            return Line("This snapshot has no GPU memory in it.", "heading")
+        cached = {name: device.cached or 0 for name, device in report.devices.items()}
+        return Line(f"`empty_cache()` would have returned {wording.amount(cached)}.", "heading")
     if report.partial:
-        return "This report is partial, so it cannot tell whether anything leaks."
-    text = verdict_sentence(report.findings, report.devices.get("cpu"))
-    safe = sum(finding.bytes for finding in report.findings if finding.safe and finding.verdict != "cache")
-    return f"{text} `%memclean` safely frees {size(safe)}." if safe else text
+        return Line("This report is partial, so it cannot tell whether anything leaks.", "heading")
+    text = verdict_sentence(report.findings, report.devices.get("cpu"), len(report.devices) > 1)
+    safe = [finding for finding in report.findings if finding.safe and finding.verdict != "cache"]
+    frees = amount_of(safe, len(report.devices) > 1)
+    return Line(text, "heading", f"`%memclean` safely frees {frees}." if frees else "")
 
 
-def verdict_sentence(findings: Sequence[Finding], device: Device | None) -> str:
-    leaked, suspect, cached = (total(findings, verdict) for verdict in ("leak", "suspect", "cache"))
+def amount_of(findings: Sequence[Finding], names_devices: bool = False) -> str:
+    """Their size, with a figure for each device. Empty if they have none."""
+    sizes: Counter[str] = Counter()
+    for finding in findings:
+        sizes[finding.device] += finding.bytes
+    if not (sizes := +sizes):
+        return ""
+    figures = by_device(sizes) if names_devices else wording.amount(sizes)
+    return about(any(finding._about for finding in findings)) + figures
+
+
+def verdict_sentence(findings: Sequence[Finding], device: Device | None, names_devices: bool = False) -> str:
+    leaked, suspect, cached = (
+        amount_of([finding for finding in findings if finding.verdict == verdict], names_devices)
+        for verdict in ("leak", "suspect", "cache")
+    )
     amounts = (leaked, "is leaked"), (suspect, "is probably unwanted")
-    problems = "; ".join(f"{size(nbytes)} {text}" for nbytes, text in amounts if nbytes) or "No leaks found"
+    problems = "; ".join(f"{amount} {text}" for amount, text in amounts if amount) or "No leaks found"
     if nbytes := unexplained(device):
-        problems += (
-            f"{', and' if leaked or suspect else ' in what nbmem can see, but'} {size(nbytes)} is unexplained"
-        )
-    return f"{problems}; {size(cached)} is only cache." if cached else f"{problems}."
+        joint = ", and" if leaked or suspect else " in what nbmem can see, but"
+        problems += f"{joint} {size(nbytes)}{' of RAM' if names_devices else ''} is unexplained"
+    return _capitalised(f"{problems}; {cached} is only cache." if cached else f"{problems}.")
+
+
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def explanation_blocks(why: Explanation) -> list[Block]:
@@ -106,25 +143,75 @@ def explanation_blocks(why: Explanation) -> list[Block]:
     subject = why.subject if is_phrase else f"`{why.subject}`"
     holders = list(dict.fromkeys(path.holder for path in why.paths))
     note = [Line(why.note)] if why.note else []
+    if why._is_small_value:
+        answer = f"{subject} takes only {size(why.size['cpu'])}, and holds nothing else."
+        return [Line(_capitalised(answer), "heading"), *note]
     if not holders:
-        answer = "Nothing else holds" if why.size or not why.note else "Nothing is left of"
+        answer = "Nothing else holds" if why.size or why._in_files or not why.note else "Nothing is left of"
         return [Line(f"{answer} {subject}.", "heading"), *note]
-    amount = amount_in(why, why.size)
-    direct = [path.holder for path in why.paths if not path.shares_only] or holders
-    answer = f"{subject[0].upper()}{subject[1:]} ({amount}) is held by {wording.code(direct)}"
-    if sharing := [holder for holder in holders if holder not in direct]:
-        answer += f", and shares memory with {wording.code(sharing)}"
-    blocks: list[Block] = [Line(f"{answer}.", "heading"), *note]
-    rows = [
-        (shortened(path.path), amount_in(why, path.frees), "shares its memory" if path.shares_only else "")
-        for path in why.paths[: 2 * _MOST_ROWS]
-    ]
-    blocks.append(Table(("`Path", ">Of that, dropping its holder alone frees", ""), rows))
-    blocks += and_more(len(why.paths) - len(rows), "more path")
-    if len(holders) > 1 and why.together:
-        part = "all of it" if why.together == why.size else f"only {by_device(why.together)}"
+    direct = list(dict.fromkeys(path.holder for path in why.paths if not path.shares_only)) or holders
+    names = wording.listing(_holder_in_words(why, holder) for holder in direct)
+    answer = (
+        f"{subject} ({_whole_amount(why)}) is held by {'its name alone' if names == 'its name' else names}"
+    )
+    if sharing := [_holder_in_words(why, holder) for holder in holders if holder not in direct]:
+        answer = f"{answer.removesuffix(' alone')}, and shares memory with {wording.listing(sharing)}"
+    blocks: list[Block] = [Line(_capitalised(f"{answer}."), "heading"), explanation_tree(why)]
+    blocks += [*and_more(len(why.paths) - MOST_ROWS, "more path"), *note]
+    if len(holders) > 1 and why.together and not why._in_files:
+        part = "all of it" if why.together == why.size else f"only {amount_in(why, why.together)}"
         blocks.append(Line(f"Dropping {'both' if len(holders) == 2 else 'them all'} frees {part}."))
     return [*blocks, Line(why.advice)] if why.advice else blocks
+
+
+def _holder_in_words(why: Explanation, holder: str) -> str:
+    if holder == GARBAGE.name:
+        return "a reference cycle"
+    if any(path.holder == holder and path._links and path._links[0].step == LAST_ERROR for path in why.paths):
+        return f"the {LAST_ERROR}"
+    return "its name" if holder == why.subject else f"`{holder}`"
+
+
+def explanation_tree(why: Explanation) -> Tree:
+    """Paths that start alike share their branches."""
+    holders: list[Branch] = []
+    has_several = len({path.holder for path in why.paths}) > 1
+    for path in why.paths[:MOST_ROWS]:
+        links = list(path._links or [Link(path.path, "")])  # A result of an earlier version has no links.
+        if why._type and not path.shares_only:
+            links[-1] = links[-1]._replace(target=f"this {why._type}")
+        top, *rest = _add_links(holders, links)
+        if path.shares_only:
+            (rest or [top])[-1].note = "shares its memory"
+        if has_several and path.frees and not top.note:
+            top.note = f"dropping it alone frees {amount_in(why, path.frees)}"
+    inside: list[Branch] = []
+    _add_links(inside, why._inside)
+    return Tree(holders, f"{why._type or _capitalised(why.subject)}: {_whole_amount(why)}", inside)
+
+
+def _add_links(level: list[Branch], links: Sequence[Link]) -> list[Branch]:
+    """Returns the branch of each link. The middle of a long chain becomes one."""
+    if len(links) > _MOST_LINKS:
+        middle = links[2:-2]
+        gap = Link(f"... {len(middle):,} more steps", middle[-1].target, any(link.is_cut for link in middle))
+        links = [*links[:2], gap, *links[-2:]]
+    found = []
+    for link in links:
+        step = shortened(link.step.removeprefix(" > ").removeprefix(" -> "))
+        new = Branch(step, link.target, link.is_cut)
+        same = (old for old in level if (old.step, old.target, old.is_cut) == (step, new.target, new.is_cut))
+        found.append(next(same, new))
+        if found[-1] is new:
+            level.append(new)
+        level = found[-1].below
+    return found
+
+
+def _whole_amount(why: Explanation) -> str:
+    if why._in_files and sum(why.size.values()) < wording.MIB:
+        return why._in_files
+    return amount_in(why, why.size) + (f", and {why._in_files}" if why._in_files else "")
 
 
 def amount_in(why: Explanation, sizes: Mapping[str, int]) -> str:
@@ -134,19 +221,11 @@ def amount_in(why: Explanation, sizes: Mapping[str, int]) -> str:
     return about(why._about and bool(sizes)) + by_device(sizes)
 
 
-def by_device(sizes: Mapping[str, int]) -> str:
-    parts = [
-        f"{size(sizes[name])} {'of' if name == 'cpu' else 'on'} {device_name(name)}"
-        for name in gpus_first(sizes)
-        if sizes[name] * 1000 > sum(sizes.values())
-    ]
-    return wording.listing(parts) or "nothing"
-
-
-def first_few(rows: Sequence[Holder]) -> list[Holder]:
-    """Rows under a thousandth of the largest are noise."""
+def worth_a_row(rows: Sequence[Holder]) -> list[Holder]:
+    """A few bytes are noise, and so is less than a MiB beside something a thousand times larger."""
     largest = max((row.reachable for row in rows), default=0)
-    return [row for row in rows if (row.reachable + row._mapped) * 1000 >= largest][:_MOST_ROWS]
+    least = max(wording.KIB, min(wording.MIB, largest // 1000))
+    return [row for row in rows if row.reachable + row._mapped >= least or row.at_least]
 
 
 def and_more(left_out: int, noun: str) -> list[Block]:
@@ -162,7 +241,9 @@ def layer_table(layers: Sequence[Layer]) -> list[Block]:
         sizes = layer.parameters, layer.gradients, layer.activations
         rows.append((layer.name, layer.type, *map(size, sizes)))
         bars.append((layer.activations, sum(sizes)))
-    return [Table(columns, rows, mini_bars(bars))]
+    # The whole model comes first, and is never among the smallest.
+    by_size = sorted(range(len(rows)), key=lambda at: -bars[at][1])
+    return [Table(columns, rows, mini_bars(bars), by_size[2 * OPEN_ROWS :], "smaller module")]
 
 
 def _worker_table(workers: Sequence[Worker]) -> list[Block]:
@@ -171,7 +252,8 @@ def _worker_table(workers: Sequence[Worker]) -> list[Block]:
         if worker.private >= wording.MIB:
             growth = "" if worker.growth is None else wording.change(worker.growth)
             rows.append((str(worker.pid), worker.name, size(worker.private), growth))
-    table = Table((">Worker's pid", "Name", ">Private memory", ">Since first seen"), rows[:_MOST_WORKERS])
+    columns, shown = (">Worker's pid", "Name", ">Private memory", ">Since first seen"), rows[:_MOST_WORKERS]
+    table = Table(columns, shown, (), range(OPEN_ROWS, len(shown)), "more worker").without_empty_columns()
     return [table, *and_more(len(rows) - _MOST_WORKERS, "smaller worker")] if rows else []
 
 
@@ -181,14 +263,38 @@ def shortened(path: str) -> str:
     return path if len(path) <= _LONGEST_PATH else f"{path[:half]} ... {path[-half:]}"
 
 
-def caches_last(findings: Iterable[Finding]) -> list[Block]:
-    ordered = sorted(findings, key=lambda finding: finding.verdict == "cache")
-    return [block for finding in ordered for block in finding_blocks(finding)]
+def findings_blocks(findings: Iterable[Finding], are_folded: bool = False) -> list[Block]:
+    """In the order of their numbers. One cause gives a finding on each device, but is explained once."""
+    boxes: list[Block] = []
+    explained: dict[tuple[str, str, str], Finding] = {}
+    for finding in sorted(findings, key=lambda each: each.number):
+        box = replace(_finding_box(finding), is_folded=are_folded)
+        first = explained.setdefault((finding.kind, finding._subject, finding.summary), finding)
+        if first.device != finding.device and first.number and finding.verdict != "cache":
+            box = replace(box, summary=f"The same cause as #{first.number}.", advice="", code="")
+        boxes.append(box)
+    if len(rest := boxes[_OPEN_FINDINGS:]) <= 1:
+        return boxes
+    return [
+        *boxes[:_OPEN_FINDINGS],
+        Fold(Line(wording.count(len(rest), "smaller finding"), "quiet"), rest, rest),
+    ]
 
 
 def finding_blocks(finding: Finding) -> list[Block]:
+    return [_finding_box(finding)]
+
+
+def finding_paths(finding: Finding) -> list[str]:
+    """As they are displayed."""
+    return [shortened(path) for path in dict.fromkeys(finding._readable_paths or finding.paths)]
+
+
+def _finding_box(finding: Finding) -> FindingBox:
     more = finding._buffers - 1 if finding.verdict != "cache" else 0
-    paths = [f"`{shortened(path)}`" for path in finding.paths]
+    paths = [f"`{path}`" for path in finding_paths(finding)]
+    if all(path in finding.summary for path in paths):  # They would only repeat the names.
+        paths = []
     if paths and more > 0:
         paths[0] += f"   (and {wording.count(more, 'more buffer')})"
     commands = [
@@ -206,8 +312,8 @@ def finding_blocks(finding: Finding) -> list[Block]:
     )
     title = f"heading for {by_device({finding.device: finding.projected})}" if finding.projected else title
     title = f"#{finding.number}  {title}" if finding.number else title
-    box = FindingBox(finding.verdict, title, finding.summary, paths, finding.advice, commands)
-    return [replace(box, code=code_below(finding))]
+    code = code_below(finding)
+    return FindingBox(finding.verdict, title, finding.summary, paths, finding.advice, commands, code)
 
 
 def code_below(finding: Finding) -> str:
@@ -231,7 +337,7 @@ def out_of_memory_blocks(result: OutOfMemory) -> list[Block]:
         *_worker_table(result.workers),
         *_neighbor_table(result.neighbors),
     ]
-    details += (block for finding in result.findings[:_MOST_FINDINGS] for block in finding_blocks(finding))
+    details += findings_blocks(result.findings)
     return [*blocks, Fold(Line("Details, as in `%memreport`", "quiet"), details)]
 
 

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from nbmem import wording
-from nbmem.blocks import Block, DeviceBar, Fold, Line, MiniBar, Part, Table, mini_bars
-from nbmem.records import Cell, Cleanup, Fit, Repeats, SourceLine, Tracked, Undo
-from nbmem.render.devices import total
-from nbmem.render.reports import and_more, by_device, caches_last, first_few, layer_table
-from nbmem.wording import about, device_name, gpus_first, size
+from nbmem import thresholds, wording
+from nbmem.blocks import OPEN_ROWS, Block, DeviceBar, Fold, Line, MiniBar, Part, Table, mini_bars
+from nbmem.records import Cell, Cleanup, Fit, Holder, Repeats, SourceLine, Tracked, Undo
+from nbmem.render.reports import (
+    MOST_ROWS,
+    amount_of,
+    and_more,
+    findings_blocks,
+    layer_table,
+    worth_a_row,
+)
+from nbmem.wording import about, by_device, device_name, gpus_first, size
 
+_OPEN_CELLS = 15  # Earlier cells are folded.
+_OPEN_LINES = 20  # In longer code, the lines that moved no memory are folded.
 _MOST_CELLS = 40
 _NOTABLE_WORKERS = 16 * wording.MIB  # Smaller child processes are not worth a mention.
-_NOISE = 64 * wording.KIB  # Smaller sizes are left out of the summary and of `--lines`.
+_NOISE = 64 * wording.KIB  # Smaller sizes are left out of the summary and of the tables.
+
+
+def _has_notable_peak(run: Cell, device: str) -> bool:
+    """Whether the peak says more than the change does."""
+    peak = run.peak.get(device, 0)
+    return peak - max(run.change.get(device, 0), 0) >= max(wording.MIB, peak // 50)
 
 
 def _run_line(run: Cell) -> str:
@@ -22,7 +37,7 @@ def _run_line(run: Cell) -> str:
     for name in gpus_first(run.change):
         change, peak = run.change[name], run.peak[name]
         text = f"{device_name(name)} {wording.change(change)}" + (" kept" if change >= wording.MIB else "")
-        if peak - max(change, 0) >= max(wording.MIB, peak // 50):
+        if _has_notable_peak(run, name):
             text += f", peak {'at least ' if name in run.peak_at_least else ''}{wording.change(peak)}"
         parts.append(text)
     if run.workers >= _NOTABLE_WORKERS:
@@ -41,38 +56,51 @@ def tracked_blocks(tracked: Tracked) -> list[Block]:
         *_outcome(tracked),
         *_line_tables(tracked.lines),
         *layer_table(tracked.modules),
-        *(block for block in removed if isinstance(block, Line)),
+        *removed,
         *map(Line, tracked.notes),
     ]
 
 
 def _outcome(tracked: Tracked) -> list[Block]:
-    rows = first_few(tracked.survivors)
-    details: list[Block] = []
-    if rows:
-        cells = [
-            (row.name, device_name(row.device), about(row.about) + size(row.reachable), row.description)
-            for row in rows
-        ]
-        bars = mini_bars([(row.retained, row.reachable) for row in rows])
-        details.append(Table(("`Survived", "Device", ">Size", "What"), cells, bars))
-        details += and_more(len(tracked.survivors) - len(rows), "smaller holder")
-    details += caches_last(tracked.findings)
+    rows = worth_a_row(tracked.survivors)
+    details = [*findings_blocks(tracked.findings), *_survivor_table(rows)]
     if any(finding.verdict != "cache" for finding in tracked.findings):
         return [Line(_run_line(tracked.run), "heading"), *details]
-    parts = [_run_line(tracked.run)]
-    if large := [row for row in rows if row.reachable >= _NOISE]:
-        named = (
-            f"`{row.name}`" + (f" {about(row.about)}{size(row.reachable)}" if row._is_weighed else "")
-            for row in large
-        )
-        parts.append(f"new in {wording.listing(named)}")
+    parts, by_name = [_run_line(tracked.run)], defaultdict(list)
+    for row in rows:
+        if row.reachable >= _NOISE:
+            by_name[row.name].append(row)
+    if by_name:
+        parts.append(f"new in {wording.listing(map(_name_and_size, by_name.values()))}")
     if mapped := sum(row._mapped for row in tracked.survivors):
         parts.append(f"{size(mapped)} mapped from files")
-    if cached := total(tracked.findings, "cache"):
-        parts.append(f"{size(cached)} is only cache")
+    if cached := amount_of(tracked.findings, names_devices=len(tracked.run.change) > 1):
+        parts.append(f"{cached} is only cache")
     line = Line("  |  ".join(parts), "quiet")
     return [Fold(line, details) if tracked.findings or any(row.description for row in rows) else line]
+
+
+def _name_and_size(rows: Sequence[Holder]) -> str:
+    """`rows` are those of one name, on each of its devices."""
+    if not all(row._is_weighed for row in rows):
+        return f"`{rows[0].name}`"
+    sizes = {row.device: row.reachable for row in rows}
+    amount = f"({by_device(sizes)})" if len(rows) > 1 else size(rows[0].reachable)
+    return f"`{rows[0].name}` {about(any(row.about for row in rows))}{amount}"
+
+
+def _survivor_table(survivors: Sequence[Holder]) -> list[Block]:
+    if not (rows := survivors[:MOST_ROWS]):
+        return []
+    has_gpu = any(row.device != "cpu" for row in rows)
+    cells = [
+        (row.name, device_name(row.device) * has_gpu, about(row.about) + size(row.reachable), row.description)
+        for row in rows
+    ]
+    bars = mini_bars([(row.retained, row.reachable) for row in rows])
+    columns = "`Survived", "Device", ">Size", "What"
+    table = Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "smaller holder")
+    return [table.without_empty_columns(), *and_more(len(survivors) - len(rows), "even smaller holder")]
 
 
 def cells_blocks(cells: Sequence[Cell], most: int = _MOST_CELLS) -> list[Block]:
@@ -84,79 +112,149 @@ def cells_blocks(cells: Sequence[Cell], most: int = _MOST_CELLS) -> list[Block]:
     for run in shown:
         row = [str(run.cell or ""), wording.duration(run.seconds)]
         for name in devices:
-            peak = ("at least " if name in run.peak_at_least else "") + wording.change(run.peak.get(name, 0))
-            row += [wording.change(run.change[name]), peak] if name in run.change else ["", ""]
+            least = "at least " if name in run.peak_at_least else ""
+            peak = least + wording.change(run.peak[name]) if _has_notable_peak(run, name) else ""
+            row += [_notable_change(run.change.get(name, 0)), peak]
         rows.append([*row, ("(failed) " if run.failed else "") + run.source])
     titles = [f">{device_name(name)} {what}" for name in devices for what in ("change", "peak")]
-    bars = mini_bars([(max(0, sum(run.change.values())), sum(run.peak.values())) for run in shown])
-    table = Table((">Cell", ">Time", *titles, "`Code"), rows, bars)
-    if len(shown) < len(cells):
-        return [Line(f"The last {len(shown)} of {len(cells):,} cells.", "quiet"), table]
-    return [table]
+    bars = _change_bars([(run.change, run.peak) for run in shown])
+    table = Table(
+        (">Cell", ">Time", *titles, "`Code"), rows, bars, range(len(rows) - _OPEN_CELLS), "earlier cell"
+    )
+    intro = (
+        [Line(f"The last {len(shown)} of {len(cells):,} cells.", "quiet")] if len(shown) < len(cells) else []
+    )
+    return [*intro, table.without_empty_columns()]
+
+
+def _notable_change(nbytes: int) -> str:
+    return wording.change(nbytes) if abs(nbytes) >= _NOISE else ""
+
+
+def _change_bars(runs: Sequence[tuple[Mapping[str, int], Mapping[str, int]]]) -> list[MiniBar]:
+    """A bar for each change and peak. Devices do not add up, so all are of the one that peaked highest."""
+    peaks = [(nbytes, device) for _, peak in runs for device, nbytes in peak.items()]
+    highest, device = max(peaks, default=(0, ""))
+    longest, bars = max(_NOISE, highest), []
+    for change, peak in runs:
+        top = peak.get(device, 0) / longest
+        bars.append(MiniBar(min(top, max(0, change.get(device, 0)) / longest), top))
+    return bars
 
 
 def _repeat_blocks(repeats: Repeats | None) -> list[Block]:
     if repeats is None:
         return []
     if repeats.growth:
-        is_ram = list(repeats.growth) == ["cpu"]
-        amount = size(repeats.growth["cpu"]) if is_ram else by_device(repeats.growth)
         into = f", into {wording.code(repeats.into)}" if repeats.into else ""
+        amount = size(repeats.growth["cpu"]) if list(repeats.growth) == ["cpu"] else by_device(repeats.growth)
         answer = f"It leaks {amount} a run{into}."
     else:
         after = {0: "from the start", 1: "after the first run"}.get(repeats.steady_after or 0)
         answer = f"It is steady {after or f'after run {repeats.steady_after}'}."
-    kept = ", ".join(wording.change(sum(run.values())) for run in repeats.kept[:20])
-    return [Line(answer, "heading"), Line(f"Kept by each of {len(repeats.kept)} runs: {kept}", "quiet")]
+    blocks: list[Block] = [Line(answer, "heading")]
+    devices = gpus_first(device for run in repeats.kept for device, nbytes in run.items() if nbytes) or [
+        "cpu"
+    ]
+    for device in devices:
+        kept = ", ".join(wording.change(run.get(device, 0)) for run in repeats.kept[:20])
+        where = "" if devices == ["cpu"] else " in RAM" if device == "cpu" else f" on {device}"
+        blocks.append(Line(f"Kept{where} by each of {len(repeats.kept)} runs: {kept}", "quiet"))
+    return blocks
 
 
 def _line_tables(lines: Sequence[SourceLine]) -> list[Block]:
     devices = gpus_first(device for line in lines for device in line.change)
-    largest = max([_NOISE, *(sum(line.peak.values()) for line in lines)])
     titles = [f">{device_name(device)} {what}" for device in devices for what in ("change", "peak")]
+    all_bars = iter(_change_bars([(line.change, line.peak) for line in lines]))
     blocks: list[Block] = []
     for function, group in groupby(lines, key=lambda line: line.function):
-        rows, bars = [], []
-        for line in group:
-            figures = (each.get(device, 0) for device in devices for each in (line.change, line.peak))
-            cells = (wording.change(nbytes) if abs(nbytes) >= _NOISE else "" for nbytes in figures)
+        rows, quiet = [], []
+        for at, line in enumerate(group):
+            cells = [
+                _notable_change(each.get(device, 0))
+                for device in devices
+                for each in (line.change, line.peak)
+            ]
             rows.append((str(line.number), f"{line.hits:,}", *cells, line.source))
-            peak = sum(line.peak.values()) / largest
-            bars.append(MiniBar(min(peak, max(0, sum(line.change.values())) / largest), peak))
-        code_title = f"`{function}()" if function else "`Code"
-        blocks.append(Table((">Line", ">Hits", *titles, code_title), rows, bars))
+            quiet += [] if any(cells) else [at]
+        columns = ">Line", ">Hits", *titles, f"`{function}()" if function else "`Code"
+        folded = quiet if len(rows) > _OPEN_LINES else []
+        blocks.append(Table(columns, rows, [next(all_bars) for _ in rows], folded, "other line"))
     return blocks
 
 
 def headline(result: Cleanup) -> str:
-    amounts = {name: n for name, n in (result.predicted if result.dry_run else result.freed).items() if n > 0}
-    least = "at least " if result._is_partial else about(result._about)
+    """What was freed. What the system got back is said too, if the caches made that much more."""
+    freed = {name: n for name, n in (result.predicted if result.dry_run else result.freed).items() if n > 0}
+    given = result.predicted_returned if result.dry_run else result.returned
+    returned = {name: nbytes for name, nbytes in given.items() if nbytes and nbytes >= wording.MIB}
+    has_cache = any(n - freed.get(name, 0) >= thresholds.NOTICEABLE_CACHE for name, n in returned.items())
+    is_only_cache = bool(returned) and sum(freed.values()) < _NOISE
+    amount, in_all = _least(result) + _in_words(result, freed), _in_words(result, returned)
     if result.dry_run:
-        return f"This would free {least}{by_device(amounts)}. Nothing has been changed."
-    returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
-    if result.steps and returned and (result._is_partial or not amounts):
-        return f"Gave back {by_device(returned)}."  # The system's figure includes objects of unknown size.
-    return f"Freed {least}{by_device(amounts)}." if amounts else "Nothing that nbmem can measure was freed."
+        in_all = about("cpu" in returned) + in_all  # What malloc would return is an estimate.
+        if is_only_cache:
+            return f"This would give back {in_all}. Nothing has been changed."
+        more = f" With the cache, it would give back {in_all}." if has_cache else ""
+        return f"This would free {amount if freed else 'nothing'}.{more} Nothing has been changed."
+    if is_only_cache or (returned and result._is_partial):
+        return f"Gave back {in_all}."  # The system's figure includes objects of unknown size.
+    if not freed:
+        return "Nothing that nbmem can measure was freed."
+    return f"Freed {amount}." + (f" With the cache, that gave back {in_all}." if has_cache else "")
+
+
+def _least(result: Cleanup) -> str:
+    return "at least " if result._is_partial else about(result._about)
+
+
+def _in_words(result: Cleanup, sizes: Mapping[str, int]) -> str:
+    """The only GPU needs no name. A device whose allocator nbmem does not know may be no GPU."""
+    others = [name for name in result.predicted if name != "cpu"]
+    is_only_gpu = len(others) == 1 and result.predicted_returned.get(others[0]) is not None
+    return by_device(sizes, gpu=others[0] if is_only_gpu else "")
 
 
 def cleanup_blocks(result: Cleanup) -> list[Block]:
-    least = "at least " if result._is_partial else about(result._about)
-    blocks: list[Block] = [Line(headline(result), "heading")]
-    blocks += [*(Line(f"- {step}") for step in result.steps), *map(Line, result.notes)]
-    rows = []
-    for name in gpus_first(result.predicted):
-        to_return = result.predicted_returned.get(name)
-        expected = (least or ("about " if name == "cpu" and to_return else "")) + size(to_return)
-        freed, returned = least + size(result.freed[name]), size(result.returned.get(name))
-        row = [device_name(name), least + size(result.predicted[name])]
-        rows.append([*row, expected] if result.dry_run else [*row, freed, expected, returned])
-    measured = ("Device", ">Predicted", ">Freed", ">Predicted return", ">Returned to the system")
-    columns = ("Device", ">Would free", ">Would return to the system") if result.dry_run else measured
-    blocks += [Table(columns, rows)] if rows else []
+    """One line, with the steps and the figures in a fold. What needs attention stays outside it."""
+    steps, notes = [Line(f"- {step}") for step in result.steps], [*_surprises(result), *result.notes]
+    if result.dry_run:
+        return [Line(headline(result), "heading"), *steps, *map(Line, notes)]
+    aside = "" if result.saved is None else "Undo with `%memundo`."
+    line, details = Line(headline(result), "heading", aside), [*steps, *_cleanup_table(result)]
     if result.saved is not None:
-        saved = size(result.saved)
-        blocks.append(Line(f"`%memundo` brings back what was removed ({saved} is saved on disk).", "quiet"))
-    return blocks
+        details.append(Line(f"{size(result.saved)} is saved on disk.", "quiet"))
+    return [Fold(line, details, steps) if details else line, *map(Line, notes)]
+
+
+def _surprises(result: Cleanup) -> list[str]:
+    """Where less happened than the user would think."""
+    found = []
+    freed = result.predicted if result.dry_run else result.freed
+    if any(nbytes - freed.get(name, 0) >= wording.MIB for name, nbytes in result.predicted.items()):
+        found.append(f"More was predicted: {_least(result)}{_in_words(result, result.predicted)}.")
+    returned = result.predicted_returned if result.dry_run else result.returned
+    kept = {name: freed.get(name, 0) - nbytes for name, nbytes in returned.items() if nbytes is not None}
+    kept = {
+        name: n for name, n in kept.items() if n >= max(thresholds.NOTICEABLE_CACHE, freed.get(name, 0) / 2)
+    }
+    if kept:
+        amount = about("cpu" in kept) + _in_words(result, kept)
+        if result.dry_run:
+            found.append(f"Of what it would free, {amount} would not go back to the system.")
+        else:
+            found.append(f"Of what was freed, {amount} has not gone back to the system.")
+    return found
+
+
+def _cleanup_table(result: Cleanup) -> list[Block]:
+    rows, least = [], _least(result)
+    for name in gpus_first(result.predicted):
+        predicted, freed, returned = result.predicted[name], result.freed[name], result.returned.get(name)
+        if max(predicted, freed) >= wording.KIB or (returned or 0) >= wording.MIB:
+            rows.append((device_name(name), least + size(predicted), least + size(freed), size(returned)))
+    return [Table(("Device", ">Predicted", ">Freed", ">Given back to the system"), rows)] if rows else []
 
 
 def undo_blocks(result: Undo) -> list[Block]:

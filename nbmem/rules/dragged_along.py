@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from nbmem import thresholds, wording
@@ -78,9 +78,9 @@ def _diagnose_slices(snapshot: Snapshot, groups: Iterable[dict[int, Change]]) ->
             continue
         holders = snapshot.names_of(views)
         buffers = snapshot.would_free(cut_of(copies.values()))
-        shown = sum(sum(change.allocates.values()) for change in copies.values())
+        shown = sum((Counter(change.allocates) for change in copies.values()), Counter[str]())
         summary = (
-            f"{holding(holders)} {wording.size(shown)} in "
+            f"{holding(holders)} {wording.amount(shown)} in "
             f"{wording.count(len(views), 'slice')}, but a slice keeps all that it was cut from."
         )
         summary += snapshot.dropped_note(buffers)

@@ -55,7 +55,9 @@ def find_graphs(snapshot: Snapshot) -> Iterator[Diagnosis]:
         if not verdict:
             continue
         holders = snapshot.names_of(results)
-        values = sum(tensors.shown_bytes(snapshot.objects[node]) for node in results)
+        values: Counter[str] = Counter()
+        for tensor in map(snapshot.objects.__getitem__, results):
+            values[tensors.device_name(tensors.field(tensor, "device"))] += tensors.shown_bytes(tensor)
         behind = "the autograd graph behind them"
         if passes.separate > 1:
             behind = f"the autograd graphs of {passes.separate:,} separate forward passes"
@@ -63,7 +65,7 @@ def find_graphs(snapshot: Snapshot) -> Iterator[Diagnosis]:
             kind="graph",
             verdict=verdict,
             subject=holders[0],
-            summary=f"{holding(holders)} {wording.size(values)} of values, but also {behind}. {reason}",
+            summary=f"{holding(holders)} {wording.amount(values)} of values, but also {behind}. {reason}",
             advice=passes.remedies,
             action=Action(f"Detach {wording.listing(holders, 3)}", [detach[node] for node in results]),
             lead="Run" if verdict == "leak" else "If no backward is coming, run",

@@ -108,13 +108,15 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
         spans: Counter[Span] = Counter()
         for node in buffers:
             spans[births[node].first, births[node].last] += heap.buffers[node].nbytes
-        paths = (diagnosis.subject,) if diagnosis.when_full else _paths(snapshot, buffers)
+        readable = {} if diagnosis.when_full else _paths(snapshot, buffers)
+        paths = (diagnosis.subject,) if diagnosis.when_full else tuple(readable)
         yield Finding(
             kind=diagnosis.kind,
             verdict=diagnosis.verdict,
             device=device,
             bytes=nbytes,
             paths=paths,
+            _readable_paths=tuple(readable.values()),
             projected=diagnosis.when_full and diagnosis.when_full[1],
             cell=main_cell(spans),
             summary=diagnosis.summary,
@@ -122,7 +124,7 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
             fix=fix or (_through_nbmem(diagnosis.kind, paths) if actions else None),
             _has_code_below=has_code_below,
             _about=heap.is_about(buffers),
-            _parkable=diagnosis.subject if diagnosis.kind in _OF_IDLE_MODELS else "",
+            _parkable=diagnosis.subject if _can_be_parked(snapshot, diagnosis) else "",
             _is_training_bug=diagnosis.is_training_bug,
             safe=diagnosis.safe and bool(actions),
             action=next(iter(labels), None),
@@ -133,6 +135,11 @@ def findings_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[Finding]:
             _oldest=min((births[node].serial for node in buffers), default=None),
             _stale=diagnosis.stale or diagnosis.kind in ("stale-model", "stale-optimizer", "optimizer-state"),
         )
+
+
+def _can_be_parked(snapshot: Snapshot, diagnosis: Diagnosis) -> bool:
+    """The subject may be a name that has been deleted since, or that has a new model."""
+    return diagnosis.kind in _OF_IDLE_MODELS and diagnosis.subject in snapshot.names_of(diagnosis.buffers)
 
 
 def _fix_and_advice(snapshot: Snapshot, diagnosis: Diagnosis) -> tuple[str | None, str, bool]:
@@ -245,15 +252,16 @@ def _buffers_reached(snapshot: Snapshot, diagnosis: Diagnosis) -> set[int]:
     return (snapshot.heap.below(cut.targets) & snapshot.heap.buffers.keys()) | diagnosis.buffers
 
 
-def _paths(snapshot: Snapshot, buffers: list[int]) -> tuple[str, ...]:
-    """A path from each holder to the largest of the buffers that it reaches."""
+def _paths(snapshot: Snapshot, buffers: list[int]) -> dict[str, str]:
+    """A path from each holder to the largest of the buffers that it reaches, with its readable form."""
     heap = snapshot.heap
     routes = [snapshot.paths.route(buffers[0])] if buffers else []
     # A library tends to hold a thing in several registries at once. One path to it is enough.
     for owner in [each for each in heap.owners_of(buffers) if each.kind in (*USER, *LEFTOVER)][:_MOST_PATHS]:
         largest = next(node for node in buffers if heap.masks[node] & heap.bits[owner])
         routes.append(snapshot.paths.route(largest, owner))
-    return tuple(dict.fromkeys(map(snapshot.paths.spell, routes)))[:_MOST_PATHS]
+    found = {snapshot.paths.spell(route): snapshot.paths.readable(route) for route in routes}
+    return dict(list(found.items())[:_MOST_PATHS])
 
 
 def _library_object_edited(snapshot: Snapshot, changes: Iterable[Change]) -> int | None:

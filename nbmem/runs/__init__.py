@@ -28,7 +28,7 @@ from nbmem.devices import registry as backends
 from nbmem.errors import CannotSave, MemoryBudgetError, NbmemError, suggestion
 from nbmem.heap import safe_access
 from nbmem.libraries import ipython
-from nbmem.records import ByName, Cell, Cleanup, Finding, Repeats, Tracked
+from nbmem.records import ByName, Cell, Cleanup, Finding, Repeats, Tracked, numbered
 from nbmem.runs.breakdowns import LayerTracker, LineTracer
 from nbmem.session import Session
 from nbmem.tracking.sampler import CellSampler, LineSampler, Section
@@ -269,13 +269,16 @@ class Baseline:
             if serial not in self._sizes or gained > buffer.about * _ESTIMATE_NOISE * now[serial]:
                 new_bytes[node] = buffer.nbytes * gained // max(1, now[serial])
         survivors = holders.survivors(snapshot, threshold, new_bytes)
-        findings = (
+        findings = numbered(
             each
             for each in reports.report(snapshot).findings
             if each.bytes - self._findings.get(_key(each), -threshold) >= max(1, threshold)
         )
+        if all(each.verdict == "cache" for each in findings):
+            # These are only shown in a fold, so they must not take over the numbers of the last report.
+            findings = tuple(replace(each, number=0) for each in findings)
         notes = reports.notes(snapshot, max(0, run.change["cpu"]), cells=[run.cell])
-        return Tracked(run, tuple(survivors), tuple(findings), notes=notes, _is_partial=snapshot.is_partial)
+        return Tracked(run, tuple(survivors), findings, notes=notes, _is_partial=snapshot.is_partial)
 
     def remove_new_variables(self, keep: Collection[str]) -> Cleanup | None:
         session = self._session

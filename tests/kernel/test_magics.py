@@ -74,7 +74,7 @@ def test_the_safe_cleanup_takes_only_what_is_safe(notebook):
     assert notebook.value("in_use()") == pytest.approx(before, abs=2 * MIB)
     text = notebook.run("%memclean").text
     assert before - notebook.value("in_use()") == pytest.approx(20 * MIB, abs=3 * MIB)
-    assert text.splitlines()[0] == "Freed 20 MiB of RAM." and "20 MiB  20 MiB" in text
+    assert text.splitlines()[0] == "Freed 20 MiB of RAM. Undo with `%memundo`."
     assert notebook.value(f"sorted(Out) == [{small.count}, {named.count}] and 'piece' in globals()")
     assert "No traceback" in notebook.run("%tb").text
     notebook.run("'underscore still updates'")
@@ -85,7 +85,7 @@ def test_removing_a_name_says_first_who_else_holds_it(notebook):
     notebook.run(TRAINED)
     lines = notebook.run("%memclean model").text.splitlines()
     assert lines[0].startswith("`optimizer` still holds 8.0 MiB of it.") and "%memclean optimizer" in lines[0]
-    assert lines[1] == "Nothing that nbmem can measure was freed."
+    assert lines[1].startswith("Nothing that nbmem can measure was freed.")
 
 
 def test_removing_a_name_leaves_its_aliases(notebook):

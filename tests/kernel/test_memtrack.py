@@ -15,11 +15,8 @@ def test_the_main_job(notebook):
     notebook.run(VALIDATION)
     outcome = notebook.run("%%memtrack\nfor x in batches:\n    val_losses.append(model(x).mean())")
     lines = outcome.text.splitlines()
-    number = next(line for line in lines if line.startswith("LEAK")).split()[1][1:]
     assert lines[1:] == [
-        "Survived    Device    Size  What",
-        "val_losses  RAM     16 MiB  list of 4 items: saved for backward",
-        f"LEAK  #{number}  16 MiB of RAM",
+        "LEAK  #1  16 MiB of RAM",
         "    `val_losses` holds 16 B of values, but also the autograd graphs of 4 separate forward passes. "
         "Each has all",
         "    that it saved for backward.",
@@ -29,11 +26,13 @@ def test_the_main_job(notebook):
         "    or `.detach()`, or use `torch.no_grad()`. "
         "For training, run the backward of each pass as it comes:",
         "    gradients add up.",
-        f"    %memclean {number}  Detach val_losses (cannot be undone)",
+        "    %memclean 1  Detach val_losses (cannot be undone)",
+        "Survived      Size  What",
+        "val_losses  16 MiB  list of 4 items: saved for backward",
     ]
     assert "text/html" in outcome.bundles[0]
     before = notebook.value("in_use()")
-    assert "Freed 16 MiB" in notebook.run(f"%memclean {number}").text
+    assert "Freed 16 MiB" in notebook.run("%memclean 1").text
     assert before - notebook.value("in_use()") == pytest.approx(16 * MIB, abs=2 * MIB)
     assert notebook.value("[loss.requires_grad for loss in val_losses]") == [False] * 4
 
@@ -122,7 +121,7 @@ def test_a_statement_that_raises(notebook):
 
 
 def test_on_and_off(notebook):
-    on, quiet, moving, awaiting, _, after = notebook.cells(
+    on, quiet, moving, awaiting, off, after = notebook.cells(
         "%memtrack on",
         "x = 1",
         "a = mib(16)",
@@ -130,7 +129,8 @@ def test_on_and_off(notebook):
         "%memtrack off",
         "c = mib(16)",
     )
-    assert on.text == quiet.text == after.text == ""
+    assert on.text.startswith("Tracking is on") and off.text.startswith("Tracking is off")
+    assert quiet.text == after.text == ""
     assert moving.text.count("\n") == 1 and "`a` 16 MiB" in moving.text
     assert "`b` 16 MiB" in awaiting.text
 

@@ -37,15 +37,15 @@ HOSTILE = '<img src=x onerror="alert(1)">&$x$\x1b[2J'
 def test_a_report_as_text():
     assert repr(REPORT).splitlines() == [
         "100 MiB is leaked.",
-        "cuda:0  500 MiB used of 1000 MiB  [####################                    ]",
-        "    50 MiB in use, 100 MiB leaked, 50 MiB cached, 300 MiB CUDA context",
         "LEAK  #1  100 MiB on cuda:0",
         "    Why.",
         "      losses[0].grad_fn",
         "    How.",
         "    %memclean 1  Detach losses",
-        "Holder  Device    Frees  Reaches  Cell  What",
-        "losses  cuda:0  100 MiB  150 MiB     3  list of 12 items",
+        "cuda:0  500 MiB used of 1000 MiB  [####################                    ]",
+        "    50 MiB in use, 100 MiB leaked, 50 MiB cached, 300 MiB CUDA context",
+        "Holder    Frees  Reaches  Cell  What",
+        "losses  100 MiB  150 MiB     3  list of 12 items",
     ]
 
 

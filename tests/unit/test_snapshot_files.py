@@ -74,7 +74,7 @@ def test_breakdown(read, protocol):
     }
     assert report.findings[0].paths == ("train.py:12 in step", "<cuBLAS workspace>")
     assert [finding.action for finding in report.findings] == [None] * 3
-    assert "would have returned 140 MiB" in str(report)
+    assert "would have returned 100 MiB on cuda:0 and 40 MiB on cuda:1." in str(report)
 
 
 def test_a_bare_list_of_segments(read):
