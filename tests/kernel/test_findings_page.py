@@ -71,9 +71,8 @@ def kernel(request, example):
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda each: f"{each.kind}-{each.rule}".strip("-"))
 def test_an_example(kernel, example):
     def findings():
-        return [
-            f for f in kernel.report()["findings"] if f["verdict"] != "cache" or f["kind"] == example.kind
-        ]
+        found = kernel.report()["findings"]
+        return [each for each in found if each["verdict"] != "cache" or each["kind"] == example.kind]
 
     kernel.run(SETUP)
     run(kernel, example.cause)
@@ -85,10 +84,11 @@ def test_an_example(kernel, example):
     before = kernel.value(measurement(finding))
     run(kernel, example.fix)
     freed = before - kernel.value(measurement(finding))
-    print("FREED", example.kind, finding["bytes"] / MIB, freed / MIB)
     assert findings() == []
     assert finding["bytes"] > 8 * MIB
-    assert freed == pytest.approx(finding["bytes"], rel=0.2)
+    # Caches and workers are measured in resident pages, which other things move too.
+    is_resident = not example.rule or example.kind == "workers"
+    assert freed == pytest.approx(finding["bytes"], abs=finding["bytes"] / 3 if is_resident else 4 * MIB)
 
 
 def kinds_without(kernel, rule):
