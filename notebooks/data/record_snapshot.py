@@ -10,7 +10,7 @@ MIB = 2**18  # float32 values
 torch.cuda.memory._record_memory_history(context="state", stacks="python")
 weights = torch.empty(200 * MIB, device="cuda")
 activations = torch.empty(400 * MIB, device="cuda")
-scores = [torch.empty(2 * MIB, device="cuda") for _ in range(100)]
+scores = [torch.empty(2 * MIB, device="cuda") for _ in range(50)]
 scores = scores[::10]
 del activations
 

@@ -23,6 +23,7 @@ QUICK = (
     "kernel/test_undo.py::test_training_goes_on",
     "kernel/test_undo.py::test_undo_never_overwrites",
     "kernel/test_verdicts.py",
+    "test_course.py::test_every_",
     "test_project.py::test_ci_",
     "test_project.py::test_the_reference_",
     "test_released.py",
