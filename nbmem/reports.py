@@ -27,6 +27,7 @@ from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
 from nbmem.wording import about, amount, holding, listing, size
 
 _MOST_PATHS = 200
+_LONG_STEP = 60  # characters
 _PLAIN_CONTAINERS = (dict, list, tuple, types.CellType)
 
 
@@ -252,7 +253,7 @@ def _links(snapshot: Snapshot, route: Route, cut: Cut, last_step: str | None = N
         if not step:  # It has no spelling of its own, and is a part of the next.
             continue
         target = "" if step.startswith(" ->") else snapshot.describe(child)  # Such a step says what it is.
-        if joins_next and not found[-1].is_cut:
+        if joins_next and not found[-1].is_cut and len(found[-1].step) < _LONG_STEP:
             step = found.pop().step + step
         found.append(Link(step, target, is_cut))
         joins_next, is_cut = safe_access.is_exactly(snapshot.objects[child], _PLAIN_CONTAINERS), False

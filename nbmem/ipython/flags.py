@@ -17,7 +17,8 @@ _UNIT = re.compile(r"(?<=[\d.]) +(?=[kmgt]i?b\b)", re.IGNORECASE)
 _QUOTES = "'\"`\u2018\u2019\u201c\u201d"
 _LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
 _COMMENT = re.compile(r"#(?!\d+(\.\d+)?(?![^\s,;`'\"])).*")  # `#2` is a finding, as it is displayed.
-_BEFORE_A_COMMENT = re.compile(r"""(#\d+\b)?("(\\.|[^"\\])*"|'(\\.|[^'\\])*'|[^#])*""")
+# A finding's number, then any strings and other characters.
+_BEFORE_A_COMMENT = re.compile(r"""([`\u2018\u201c]?#\d+\b)?("(\\.|[^"\\])*"|'(\\.|[^'\\])*'|[^#])*""")
 _MANY = -1  # The flag takes every word up to the next flag.
 
 

@@ -27,6 +27,7 @@ from nbmem.cleaning import CleanupRequest
 from nbmem.devices.host.limits import HAS_HARD_LIMIT
 from nbmem.errors import NbmemError, suggestion
 from nbmem.guard import messages
+from nbmem.heap.paths import LAST_ERROR
 from nbmem.ipython import flags
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.user_code import TrackedCode, as_step
@@ -36,6 +37,7 @@ from nbmem.runs import Mark
 from nbmem.session import session
 
 _FINDING = re.compile(r"#?(?P<number>\d+)(\.(?P<action>\d+))?")
+_TRACEBACK = "sys.last_traceback"
 _SEVERAL_NAMES = re.compile(r"(\w+)(?: +|(?: *, *\w+)* *, *)\w+")
 _TRACKING_IS_ON = (
     "Tracking is on: a cell that moves memory gets a line, and so does a `del` that frees nothing. "
@@ -109,9 +111,13 @@ class MemoryMagics(Magics):
 
     def _explain(self, expression: str) -> Explanation | Finding:
         namespace = self.shell.user_ns
-        if finding := _finding(expression.removeprefix("finding ").partition(".")[0]):
+        if match := _FINDING.fullmatch(expression.removeprefix("finding ")):
+            finding = session.history.shown.get(int(match["number"]))
             with session.snapshot() as snapshot:
                 return reports.why_finding(snapshot, finding)
+        if expression in (LAST_ERROR, _TRACEBACK):  # The user may not have imported `sys`.
+            with session.snapshot() as snapshot:
+                return reports.why_holder(snapshot, _TRACEBACK)
         if not expression or expression.startswith("--"):
             raise UsageError(
                 "%memwhy takes an expression, a deleted name or a finding's number, as in %memwhy model."
@@ -214,6 +220,8 @@ class MemoryMagics(Magics):
             %memclean --no-undo        save nothing to disk
         """
         given, words = flags.parse("memclean", line)
+        if words == LAST_ERROR.split() and words[0] not in self.shell.user_ns:  # as paths call it
+            words = [_TRACEBACK]
         targets = [_finding(word) or word for word in words]
         stale, dry_run, undo = "--stale" in given, "--dry-run" in given, "--no-undo" not in given
         render.show(session.cleanup(CleanupRequest(targets, stale, dry_run, undo, announce=print)))

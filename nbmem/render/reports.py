@@ -167,9 +167,11 @@ def explanation_blocks(why: Explanation) -> list[Block]:
 def _holder_in_words(why: Explanation, holder: str) -> str:
     if holder == GARBAGE.name:
         return "a reference cycle"
+    if holder == why.subject:
+        return "its name"
     if any(path.holder == holder and path._links and path._links[0].step == LAST_ERROR for path in why.paths):
         return f"the {LAST_ERROR}"
-    return "its name" if holder == why.subject else f"`{holder}`"
+    return f"`{holder}`"
 
 
 def explanation_tree(why: Explanation) -> Tree:
@@ -225,7 +227,7 @@ def worth_a_row(rows: Sequence[Holder]) -> list[Holder]:
     """A few bytes are noise, and so is less than a MiB beside something a thousand times larger."""
     largest = max((row.reachable for row in rows), default=0)
     least = max(wording.KIB, min(wording.MIB, largest // 1000))
-    return [row for row in rows if row.reachable + row._mapped >= least or row.at_least]
+    return [row for row in rows if row.reachable + row._mapped >= least]
 
 
 def and_more(left_out: int, noun: str) -> list[Block]:

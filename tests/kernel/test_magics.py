@@ -19,6 +19,8 @@ optimizer.step()
         ("%memwhy modle", "no variable modle. Did you mean model?"),
         ("%memwhy model.wieght", "Cannot evaluate model.wieght (AttributeError"),
         ("%memwhy", "as in %memwhy model"),
+        ("%memwhy model optimizer", "one object at a time, as in %memwhy model."),
+        ("%memwhy model, optimizer", "one object at a time, as in %memwhy model."),
         ("%memwhy 7", "No finding 7 has been shown. Run %memreport"),
         ("%memclean model optimiser", "no variable optimiser. Did you mean optimizer?"),
         ("%memclean model.weight", "not a variable's name"),
@@ -30,6 +32,8 @@ optimizer.step()
         ("%memundo -l", "It takes --"),
         ("%memtrack", "takes a statement, on or off"),
         ("%memtrack of", "Did you mean off?"),
+        ("%memtrack --lines on", "%memtrack on takes no options"),
+        ("%%memtrack on --lines\ndel model", "on a line of its own, with one % and no options"),
         ("%memtrack await model", "Start the cell with %%memtrack"),
         ("%%memtrack --verbose\ndel model", "does not know --verbose"),
     ],
@@ -40,6 +44,72 @@ def test_a_mistake_gets_one_line_and_changes_nothing(notebook, code, message):
     assert outcome.error.startswith("UsageError") and message in outcome.error and "\n" not in outcome.error
     assert outcome.traceback == ""
     assert notebook.value("'model' in globals()")
+
+
+SPELLINGS = [
+    "{}  # it's gone?",
+    "{} #2nd try",
+    "{};",
+    "{} ; # done",
+    "'{}'",
+    '"{}"',
+    "`{}`",
+    "\u201c{}\u201d",
+]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_magic_takes_comments_quotes_and_semicolons(notebook, spelling, tmp_path):
+    def run(magic, word, body=""):
+        return notebook.run(f"{magic} {spelling.format(word)}{body}").text
+
+    notebook.cells("data = mib(4); gone = mib(2); box = [gone]; n = 4", "del gone")
+    assert run("%memwhy", "data").startswith("`data` (4.0 MiB of RAM) is held by its name alone.")
+    assert run("%memwhy", "gone").startswith("`gone` (2.0 MiB of RAM) is held by `box`.")
+    assert "Saved to" in run("%memreport", tmp_path / "report.json") and (tmp_path / "report.json").exists()
+    assert run("%memwhy", "#1").startswith("Finding 1")
+    assert "Parked `data`" in run("%mempark --disk", "data")
+    assert "Woke `data`" in run("%memwake", "data")
+    assert "Freed 4.0 MiB" in run("%memclean", "data")
+    assert "Brought back data" in run("%memundo", "data")
+    assert "The guard is off" in run("%memguard", "OFF") and "The guard is on" in run("%memguard", "on")
+    assert "Tracking is on" in run("%memtrack", "on") and "Tracking is off" in run("%memtrack", "Off")
+    assert "of 2 runs" in run("%%memtrack --repeat", 2, "\npass")
+    run("%%memtrack --scope --keep", "kept", "\nkept = other = 1")
+    notebook.cells("%memmark", "first = second = 1.5")
+    run("%memmark --rollback --keep", "first")
+    assert (
+        notebook.value("[name in globals() for name in ('kept', 'other', 'first', 'second')]")
+        == [True, False] * 2
+    )
+
+
+@pytest.mark.parametrize("line", ["(a, b)", "['a', 'b']", "a b \u2014no-undo", "a b \u2013-no-undo"])
+def test_names_in_brackets_and_long_dashes(notebook, line):
+    notebook.run("a = mib(2); b = mib(2)")
+    assert "Freed 4.0 MiB" in notebook.run(f"%memclean {line}").text
+
+
+def test_a_hash_in_a_key_is_no_comment(notebook):
+    notebook.run("runs = {'#1; best': mib(2)}")
+    assert "`runs['#1; best']` (2.0 MiB" in notebook.run("%memwhy runs['#1; best']  # why?").text
+
+
+@pytest.mark.parametrize("code", ["%memwhy count", "%memwhy name", "%memwhy None", "nbmem.why('name')"])
+def test_a_small_value_is_not_traced_into_other_modules(notebook, code):
+    notebook.run("count = 5; name = 'name'")
+    answer, *rest = notebook.run(code).text.splitlines()
+    assert answer.endswith(" B, and holds nothing else.")
+    assert rest == ["For the variable, leave out the quotes: `nbmem.why(name)`."] * code.startswith("nbmem")
+
+
+def test_memtrack_on_works_as_a_cell_magic_too(notebook):
+    assert notebook.run("%%memtrack on").text.startswith("Tracking is on")
+    assert "new in `a` 16 MiB" in notebook.run("a = mib(16)").text
+    assert notebook.run("%%memtrack off\nb = mib(16)").text.splitlines() == [
+        "Tracking is off: cells no longer get a line."
+    ]
+    assert notebook.value("'b' in globals()")
 
 
 @pytest.mark.parametrize("magic", SYNTAX)

@@ -54,7 +54,7 @@ def test_pages_of_files_do_not_count(kernel, tmp_path):
         f"kept = np.ones(50 * 2**17); data = np.memmap({str(tmp_path / 'data')!r}, mode='r'); data.max()"
     )
     assert "600 MiB is mapped from files" in assert_all_say(kernel, anonymous(kernel.process.pid))
-    assert mib("peaked at (?:at least )?{}", kernel.value("plotted()")[2]) < 300
+    assert mib("(?:peaked at|rose to at least) {}", kernel.value("plotted()")[2]) < 300
     assert kernel.report()["devices"]["cpu"]["used"] > 650 * MIB
 
 

@@ -59,7 +59,7 @@ def test_ram_is_given_back_and_deleting_frees_the_copy(notebook):
     report = notebook.report()
     rows = {row["name"]: (row["parked"], row["cell"]) for row in report["holders"]}
     assert rows["model"] == rows["optimizer"] == ("disk", made)
-    assert "32 MiB parked on disk" in notebook.run("%mempark").text
+    assert "32 MiB  on disk  Sequential" in notebook.run("%mempark").text
     assert "Parked on disk" in notebook.run("figure = %memplot -o\nfigure.axes[-1].get_title('left')").result
     if not IS_OLD_TORCH:
         assert notebook.run("loss.item();").text == "" and on_disk(notebook) == 64

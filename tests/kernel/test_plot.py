@@ -1,4 +1,5 @@
 import base64
+import re
 
 import pytest
 
@@ -32,8 +33,28 @@ def test_it_shows_a_picture_and_leaves_pyplot_alone(notebook):
 
 def test_the_title_names_the_peak(notebook):
     cell = notebook.run("import time; a = mib(400); time.sleep(0.3); del a").count
+    assert titled(notebook).endswith(f"in cell {cell}")
+
+
+def titled(notebook):
     notebook.run("figure = %memplot -o")
-    assert notebook.value("figure.axes[0].get_title('left')").endswith(f"in cell {cell}")
+    return notebook.value("figure.axes[0].get_title('left')")
+
+
+def test_the_title_blames_the_cell_that_raised_the_peak(notebook):
+    raising, *_ = notebook.cells("a = mib(400)", "b = mib(2)", "pass", "del a, b")
+    assert re.fullmatch(
+        rf"RAM (peaked at|rose to at least) [\d.]+ .iB in cell {raising.count}", titled(notebook)
+    )
+    marks = notebook.value(
+        "[x for line in figure.axes[0].lines if 'peak' in line.get_label() for x in line.get_xdata()]"
+    )
+    assert len(notebook.value("nbmem.cells().to_dict()")["cells"]) - 4 not in marks  # That is the `del`.
+
+
+def test_a_peak_from_before_loading_is_blamed_on_no_cell(notebook):
+    _, first, _ = notebook.cells("a = mib(400)", "%reload_ext nbmem", "del a")
+    assert titled(notebook).endswith(f" before cell {first.count}")
 
 
 def test_saving(notebook, tmp_path):

@@ -14,6 +14,7 @@ QUICK = (
     "kernel/test_magics.py",
     "kernel/test_next_steps.py::test_a_plain_memclean",
     "kernel/test_memtrack.py",
+    "kernel/test_outputs.py",
     "kernel/test_panel.py::test_an_action_that_loses_something_needs_confirming",
     "kernel/test_panel.py::test_stale_things_come_first",
     "kernel/test_parking.py::test_identity",
