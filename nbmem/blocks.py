@@ -25,6 +25,8 @@ _TEXT_BAR_WIDTH = 40
 _OPEN_PATHS = 3  # A finding's further paths are folded.
 _OPEN_BRANCHES = 8  # So are a tree's further holders.
 _ROOMY_COLUMNS = 5  # A table with more only fits 600 pixels if its cells wrap sooner.
+_CODE_WIDTHS = {3: 40, 4: 36, 5: 18}  # By the number of columns: so many characters of code never wrap.
+_LONG_WORD = 14
 _CUT_LABEL = "cut here"
 _TREE_LINE = "2px solid #9aa0a6"
 _COLUMN_HELP = {
@@ -399,13 +401,21 @@ def _html_rows(table: Table, positions: Iterable[int]) -> str:
     def cell(name: str, title: str, content: str, tooltip: str = "") -> str:
         style = "text-align:right" if title.startswith(">") else "text-align:left"
         if title.startswith("`"):  # Long names and code give way, so that a narrow table still fits.
-            characters = min(longest[title], 12 if is_crowded else 20)
+            characters = min(longest[title], _CODE_WIDTHS.get(len(table.columns), 12))
             style += f";word-break:break-all;min-width:{0.6 * characters:.1f}em"
         return _styled(name, f"{style};max-width:none;padding:2px 6px", content, tooltip=tooltip)
 
     def value(title: str, text: str) -> str:
-        if not title.startswith(">"):
-            return _code(text) if title.startswith("`") and text else escape(text)
+        if title.startswith("`"):
+            return _code(text) if text else ""
+        if not title.startswith(">"):  # A long word, such as a class's name, may be split.
+            words = text.split(" ")
+            return " ".join(
+                _styled("span", "word-break:break-all", escape(word))
+                if len(word) > _LONG_WORD
+                else escape(word)
+                for word in words
+            )
         # A figure stays on one line. Where room is short, its "at least" may go above it.
         before = "at least " if is_crowded and text.startswith("at least ") else ""
         return before + _styled("span", "white-space:nowrap", escape(text.removeprefix(before)))
@@ -434,7 +444,7 @@ def _html_rows(table: Table, positions: Iterable[int]) -> str:
             bar = _bar([(solid, _BLUE, ""), (pale - solid, _PALE_BLUE, "")], "width:56px;height:8px")
             cells.insert(1, cell("td", "", bar))
         body.append(row(cells))
-    style = "margin:4px 0;border-collapse:collapse;table-layout:auto;font-size:inherit"
+    style = "margin:4px 0;border-collapse:collapse;table-layout:auto;font-size:92%"
     return _styled("table", style, _styled("thead", "", row(head)), _styled("tbody", "", *body))
 
 

@@ -365,6 +365,7 @@ class Link(NamedTuple):
     step: str  # a name, an attribute or a key
     target: str  # what it refers to
     is_cut: bool = False  # Following the advice removes it.
+    node: int = -1  # Links with the same number refer to the same object.
 
 
 @dataclass(frozen=True)

@@ -246,7 +246,7 @@ def _where_else(snapshot: Snapshot, title: str, buffers: set[int]) -> tuple[str,
 def _links(snapshot: Snapshot, route: Route, cut: Cut, last_step: str | None = None) -> tuple[Link, ...]:
     """The references on a route. Steps through plain containers are joined, as in `.runs[0]['model']`."""
     root, *steps = snapshot.paths.readable_steps(route, last_step)
-    found = [Link(root, snapshot.describe(route.nodes[0]), route.root in cut.roots)]
+    found = [Link(root, snapshot.describe(route.nodes[0]), route.root in cut.roots, route.nodes[0])]
     joins_next = is_cut = False
     for step, (parent, child) in zip(steps, pairwise(route.nodes), strict=True):
         is_cut |= (parent, child) in cut.edges
@@ -255,7 +255,7 @@ def _links(snapshot: Snapshot, route: Route, cut: Cut, last_step: str | None = N
         target = "" if step.startswith(" ->") else snapshot.describe(child)  # Such a step says what it is.
         if joins_next and not found[-1].is_cut and len(found[-1].step) < _LONG_STEP:
             step = found.pop().step + step
-        found.append(Link(step, target, is_cut))
+        found.append(Link(step, target, is_cut, child))
         joins_next, is_cut = safe_access.is_exactly(snapshot.objects[child], _PLAIN_CONTAINERS), False
     # What is left is the step from a slice to its memory.
     return (*found, Link(" -> the whole buffer behind it", "", True)) if is_cut else tuple(found)

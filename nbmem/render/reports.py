@@ -67,7 +67,7 @@ def moved_blocks(result: Moved) -> list[Block]:
         cells = [(row.name, size(nbytes), place, row._type + _shared(row)) for row, place, nbytes in rows]
         bars = mini_bars([(nbytes, nbytes) for _, _, nbytes in rows])
         columns = "`Holder", ">Parked", "Where", "What"
-        blocks.append(Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "smaller holder"))
+        blocks.append(Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "more holder"))
     return blocks
 
 
@@ -88,8 +88,8 @@ def _holder_table(holders: Sequence[Holder], from_file: bool = False) -> list[Bl
         cells.append((row.name, *figures, row._made_in, row.description + _shared(row)))
     columns = ("`Allocated at" if from_file else "`Holder", ">Frees", ">Reaches", ">Cell", "What")
     bars = mini_bars([(row.retained, row.reachable) for row in rows])
-    table = Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "smaller holder")
-    return [table.without_empty_columns(), *and_more(len(holders) - len(rows), "even smaller holder")]
+    table = Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "more holder")
+    return [table.without_empty_columns(), *and_more(len(holders) - len(rows), "unlisted holder")]
 
 
 def _is_on_disk(row: Holder) -> bool:
@@ -177,13 +177,18 @@ def _holder_in_words(why: Explanation, holder: str) -> str:
 def explanation_tree(why: Explanation) -> Tree:
     """Paths that start alike share their branches."""
     holders: list[Branch] = []
+    first_names: dict[int, str] = {}
     has_several = len({path.holder for path in why.paths}) > 1
     for path in why.paths[:MOST_ROWS]:
         links = list(path._links or [Link(path.path, "")])  # A result of an earlier version has no links.
-        if why._type and not path.shares_only:
+        first_name = first_names.setdefault(links[0].node, links[0].step)
+        is_alias = len(links) > 1 and first_name != links[0].step
+        if is_alias:  # Drawing its links again would make one link look like several.
+            links = [links[0]._replace(target=f"the same object as {first_name}")]
+        elif why._type and not path.shares_only:
             links[-1] = links[-1]._replace(target=f"this {why._type}")
         top, *rest = _add_links(holders, links)
-        if path.shares_only:
+        if path.shares_only and not is_alias:
             (rest or [top])[-1].note = "shares its memory"
         if has_several and path.frees and not top.note:
             top.note = f"dropping it alone frees {amount_in(why, path.frees)}"

@@ -99,8 +99,8 @@ def _survivor_table(survivors: Sequence[Holder]) -> list[Block]:
     ]
     bars = mini_bars([(row.retained, row.reachable) for row in rows])
     columns = "`Survived", "Device", ">Size", "What"
-    table = Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "smaller holder")
-    return [table.without_empty_columns(), *and_more(len(survivors) - len(rows), "even smaller holder")]
+    table = Table(columns, cells, bars, range(OPEN_ROWS, len(rows)), "more holder")
+    return [table.without_empty_columns(), *and_more(len(survivors) - len(rows), "unlisted holder")]
 
 
 def cells_blocks(cells: Sequence[Cell], most: int = _MOST_CELLS) -> list[Block]:

@@ -121,7 +121,7 @@ def test_long_lists_fold_and_the_text_has_all_of_them(notebook):
     outcome = notebook.run("%memreport")
     shown = at_a_glance(html_of(outcome))
     assert "#4" in shown and "#5" not in shown and "3 smaller findings" in shown
-    assert "part7" in shown and "part8" not in shown and "and 6 smaller holders" in shown
+    assert "part7" in shown and "part8" not in shown and "and 6 more holders" in shown
     assert numbers_in(outcome.text)[:7] == [1, 2, 3, 4, 5, 6, 7]
     assert "part13" in outcome.text and "part13" in html_of(outcome)
 
@@ -186,6 +186,15 @@ def test_a_name_is_not_said_to_be_held_by_itself(notebook):
     ]
     notebook.run("b = a")
     assert notebook.run("%memwhy a").text.startswith("`a` (8.0 MiB of RAM) is held by its name and `b`.")
+
+
+def test_two_names_for_one_container_share_the_link_in_it(notebook):
+    notebook.run("runs = alias = [mib(2)]")
+    assert tree_of(notebook.run("%memwhy runs[0]").text)[:3] == [
+        "+- runs -> list of 1 item",
+        "|  +- [0] -> this float32 tensor 524288   <== cut here",
+        "+- alias -> the same object as runs",
+    ]
 
 
 def test_the_tree_goes_on_to_a_link_inside_the_object(notebook):
