@@ -76,6 +76,7 @@ class Part(NamedTuple):
     label: str
     nbytes: int
     kind: str  # It chooses the colour.
+    meaning: str = ""
 
 
 @dataclass
@@ -311,7 +312,7 @@ def _bar(pieces: Iterable[tuple[float, str, str]], style: str) -> str:
 def _html_device(block: DeviceBar) -> str:
     """A small bar against the limit, and a wide one that spreads what is used over the full width."""
     whole = max(1, sum(part.nbytes for part in block.parts))
-    pieces = [(n / whole, _COLOURS[kind], f"{wording.size(n)} {label}") for label, n, kind in block.parts]
+    pieces = [(n / whole, _COLOURS[kind], f"{wording.size(n)} {label}") for label, n, kind, _ in block.parts]
     title = [_styled("div", "", inline(block.title))]
     if block.total > whole:
         title.append(_bar([(whole / block.total, _GREY, "used")], "width:120px;height:6px;margin-left:12px"))

@@ -183,6 +183,11 @@ class Curve(NamedTuple):
     points: tuple[tuple[float, Mapping[str, int]], ...]
 
 
+def reserved_on(device: str) -> str:
+    """The key under which a point of a `Curve` has what the allocator has reserved on a GPU."""
+    return f"{device} reserved"
+
+
 @dataclass(frozen=True)
 class Device(Record):
     """Where one device's memory is. `unknown` gives the reason for each field that is None."""
@@ -252,6 +257,14 @@ class Holder(Record):
     # This changes when the name gets a new value. It is None for a holder that cleanup cannot remove.
     _binding: tuple[int, int] | None = field(default=None, metadata=DISPLAY_ONLY, compare=False)
     _shown: Fingerprint | None = field(default=None, metadata=DISPLAY_ONLY, compare=False, repr=False)
+    # In the panel, a model's row also stands for the optimizers and schedulers that train it.
+    _with: tuple[Holder, ...] = field(default=(), metadata=DISPLAY_ONLY, kw_only=True, repr=False)
+    # The row for those alone, if they have state to free.
+    _training: Holder | None = field(default=None, metadata=DISPLAY_ONLY, kw_only=True, repr=False)
+
+    @property
+    def _names(self) -> list[str]:
+        return [each.name for each in (self, *self._with)]
 
 
 @dataclass(frozen=True)

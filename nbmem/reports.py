@@ -44,14 +44,14 @@ def report(snapshot: Snapshot) -> Report:
     return replace(made, neighbors=others)._in(snapshot.history.shown)
 
 
-def report_and_forecast(snapshot: Snapshot) -> tuple[Report, int]:
-    """A report, and how many bytes of buffers its safe findings would free together."""
+def report_and_forecast(snapshot: Snapshot) -> tuple[Report, Counter[str]]:
+    """A report, and the bytes of buffers by device that its safe findings would free together."""
     made = report(snapshot)
     safe = [finding for finding in made.findings if finding.safe and finding.verdict != "cache"]
     if not safe:
-        return made, 0
+        return made, Counter()
     plan = make_plan(snapshot, safe)
-    return made, snapshot.heap.size(plan.buffers) - plan.allocates.total()
+    return made, snapshot.heap.sizes(plan.buffers) - plan.allocates
 
 
 def notes(

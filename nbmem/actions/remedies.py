@@ -83,17 +83,26 @@ def retire(
 ) -> Remedy:
     """Let go of `nodes`, and of the optimizers, schedulers and graphs that would keep `weights` alive.
 
+    See `add_graphs` for `is_safe`.
+    """
+    optimizers = {n for n in snapshot.optimizers if (own := snapshot.trained_by(n)) and own <= weights}
+    remedy = let_go(snapshot, nodes | optimizers | snapshot.schedulers_of(optimizers), in_place)
+    add_graphs(snapshot, remedy, weights, is_safe)
+    return remedy
+
+
+def add_graphs(snapshot: Snapshot, remedy: Remedy, weights: set[int], is_safe: bool) -> None:
+    """Have `remedy` detach the results whose graphs would keep `weights` alive.
+
     The graphs all stay if a backward through one of them could reach something else of the user's.
     With `is_safe` they stay if any backward can still run, because undo could not bring that back.
     """
     heap = snapshot.heap
-    optimizers = {n for n in snapshot.optimizers if (own := snapshot.trained_by(n)) and own <= weights}
-    remedy = let_go(snapshot, nodes | optimizers | snapshot.schedulers_of(optimizers), in_place)
     already_dead = heap.dead_after(cut_of(remedy.changes))
     not_graphs = heap.masks.keys() - snapshot.graph_nodes - snapshot.results - weights
     results = (snapshot.results & heap.above(weights, avoid=not_graphs)) - already_dead - weights
     if not results:
-        return remedy
+        return
     graphs = _Graphs(snapshot, results)
     offered = {node: changes.free_graph(snapshot, node, node in graphs.spent) for node in sorted(results)}
     made = {node: change for node, change in offered.items() if change}
@@ -106,7 +115,6 @@ def retire(
     else:
         remedy.changes += made.values()
         remedy.detached += map(snapshot.paths.to, made)
-    return remedy
 
 
 def detach(snapshot: Snapshot, node: int) -> Change | None:

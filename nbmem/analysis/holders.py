@@ -60,6 +60,20 @@ def survivors(snapshot: Snapshot, threshold: int, new_bytes: Mapping[int, int]) 
     return sorted(_rows(snapshot, threshold, new_bytes, with_best_path), key=lambda row: -row.reachable)
 
 
+def joint_rows(snapshot: Snapshot, owners: Sequence[Owner], freed: set[int]) -> list[Holder]:
+    """The rows of several owners taken as one, under the first's name. Together they free `freed`."""
+    heap = snapshot.heap
+    buffers = {node for owner in owners for node in snapshot.buffers_by_owner[owner]}
+    rows = _rows(snapshot, 0, {node: heap.buffers[node].nbytes for node in buffers}, lambda mask: [owners[0]])
+    others = tuple(each.name for each in heap.owners_of(buffers - freed) if each not in owners)
+    retained = heap.sizes(buffers & freed)
+    return [
+        replace(row, retained=retained[row.device], _shared_with=others[:8] if is_shared else ())
+        for row in rows
+        for is_shared in [(row.reachable - retained[row.device]) * _MINOR_PART > row.reachable]
+    ]
+
+
 def _with_estimates(snapshot: Snapshot, rows: list[Holder]) -> list[Holder]:
     """The rows of a partial walk, largest first, with estimates for the holders that it did not finish."""
     heap, by_place = snapshot.heap, {(row.name, row.device): row for row in rows}

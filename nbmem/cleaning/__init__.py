@@ -46,7 +46,7 @@ class CleanupRequest(NamedTuple):
         if not self.targets:
             return ["sys.last_traceback"]
         named = (each for each in self.targets if not isinstance(each, Finding))
-        return [each if isinstance(each, str) else each.name for each in named]
+        return [name for each in named for name in ([each] if isinstance(each, str) else each._names)]
 
 
 def start(snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progress: ShowProgress) -> Started:

@@ -19,7 +19,7 @@ from nbmem.actions import (
     saved_nodes,
 )
 from nbmem.analysis import Snapshot, holders
-from nbmem.cleaning import release, running
+from nbmem.cleaning import release, running, training
 from nbmem.cleaning.selection import Selection, recover_variables
 from nbmem.errors import CannotSave, NbmemError, suggestion
 from nbmem.heap import REMOVABLE, Cut, Kind, Owner, Root, names, safe_access
@@ -85,9 +85,16 @@ def make_plan(snapshot: Snapshot, targets: Sequence[Target], stale: bool = False
             _add_finding(plan, snapshot, target)
     removed = [target for target in dict.fromkeys(targets) if isinstance(target, str)]
     removed = [name for name in removed if not _add_if_deleted(plan, snapshot, name)]
-    removed += [row.name for row in targets if isinstance(row, Holder) and _is_as_shown(plan, snapshot, row)]
+    rows = [row for row in targets if isinstance(row, Holder)]
+    rows = [row for row in rows if all(_is_as_shown(plan, snapshot, each) for each in (row, *row._with))]
+    removed += [name for row in rows for name in row._names]
     if removed:
         _add_names(plan, snapshot, removed)
+    for row in rows:
+        if row._with and not snapshot.is_partial:
+            remedy = training.remove(snapshot, [Owner(Kind.NAME, name) for name in row._names])
+            if remedy.detached:
+                plan.add(replace(remedy, removed=[]).action())
     _predict(plan, snapshot, undo)
     if removed:
         _warn_of_other_holders(plan, snapshot, removed)

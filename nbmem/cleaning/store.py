@@ -122,6 +122,10 @@ class UndoStore:
         """Identifies the cleanup that `undo` would take back."""
         return str(self._cleanups()[0].number) if self.depth else None
 
+    def can_undo(self, cleanup: object) -> bool:
+        """`cleanup` is an earlier `top`."""
+        return any(str(saved.number) == cleanup for saved in self._cleanups())
+
     def _cleanups(self) -> list[Saved]:
         """Newest first."""
         return [saved for saved in reversed(self.stack) if not saved.is_supplement]

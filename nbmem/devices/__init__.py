@@ -94,6 +94,10 @@ class Backend:
     def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
         return Ledger(name, buffers)
 
+    def limit(self, name: str) -> int | None:
+        """The device's size. It may be called from any thread."""
+        return None
+
     def room(self, name: str) -> int | None:
         """How much more fits on the device."""
         return None

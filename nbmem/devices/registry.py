@@ -24,6 +24,10 @@ def levels() -> dict[str, int]:
     return {name: each.used for name, each in usage().items()}
 
 
+def limits() -> dict[str, int | None]:
+    return {name: backend.limit(name) for backend in BACKENDS for name in backend.usage()}
+
+
 def room(name: str) -> int | None:
     return next((backend.room(name) for backend in BACKENDS if name in backend.usage()), None)
 

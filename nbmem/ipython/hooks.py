@@ -151,7 +151,7 @@ class CellHooks:
         record = sampler.measure(history.cell, failed, tracker.mentions.words if tracker.mentions else ())
         record = replace(record, source=first_line(self._info.raw_cell))
         history.cells.append(record)
-        history.curves.append(sampler.curve(history.cell))
+        history.curves.append(sampler.curve(history.cell, record))
         # A cell that only asks nbmem something does not count towards how long a variable has been idle.
         is_work = session.snapshots_taken == self._snapshots_before or bool(tracker.gains)
         try:

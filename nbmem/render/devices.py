@@ -9,6 +9,21 @@ from nbmem.blocks import Block, DeviceBar, Line, Part
 from nbmem.records import Device, Finding
 from nbmem.wording import device_name, size
 
+_MEANINGS = {
+    "in use": "Data that your variables, or libraries on their behalf, still hold.",
+    "leaked": "Data that you can no longer use, or have deleted, and that something still holds.",
+    "suspect": "Data that you probably no longer want. Only you can tell.",
+    "cached": "Freed, and kept for reuse. The system counts it as used until a cleanup gives it back.",
+    "fragmented": "Freed, but in pieces between live data, so it can be reused and not given back.",
+    "workspace": "Scratch space for matrix products, which PyTorch takes once.",
+    "libraries": "Python itself, and what the imports have taken.",
+    "unattributed": "Taken by this process for something that nbmem cannot see.",
+    "context": "What the driver takes for each process that uses the GPU, until the kernel ends.",
+    "workers": "Child processes, such as those of a DataLoader.",
+    "other processes": "Other notebooks and programs on this GPU. %memtop lists them.",
+}
+_POOLS = "What JAX or TensorFlow has reserved, with the driver's own share."
+
 
 def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
     written = (device.live or 0) - (device.unwritten or 0)
@@ -38,9 +53,10 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
         "other processes": device.other_processes,
     }
     labels = {"workspace": "cuBLAS workspace", "context": f"{device.name.partition(':')[0].upper()} context"}
+    meanings = _MEANINGS | {"libraries": _POOLS}
     if device.name == "cpu":
-        labels["libraries"] = "libraries (estimated)"
-    parts = [Part(labels.get(kind, kind), nbytes, kind) for kind, nbytes in amounts.items() if nbytes]
+        labels["libraries"], meanings = "libraries (estimated)", _MEANINGS
+    parts = [Part(labels.get(kind, kind), n, kind, meanings[kind]) for kind, n in amounts.items() if n]
     whole = sum(part.nbytes for part in parts)
     return DeviceBar(
         f"{device_name(device.name)}  {_level(device, whole)}", parts, max(whole, device.limit or 0)

@@ -1,60 +1,58 @@
-"""The markup inside the panel's widgets. The classes are styled in `ipython/panel/style.css`."""
+"""The markup inside the panel's parts. The classes are styled in `ipython/panel/style.css`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from html import escape
-from itertools import accumulate
 
 from nbmem import wording
 from nbmem.blocks import VERDICT_LABELS, Block, Line, inline, tag
-from nbmem.records import Cleanup, Curve, Device, Explanation, Finding, Holder, Moved, Report, Undo
+from nbmem.records import Cleanup, Explanation, Finding, Holder, Moved, Undo
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
-from nbmem.render.devices import device_bar, not_counted, unknowns
 from nbmem.render.reports import by_device, shortened
 from nbmem.wording import about, device_name, gpus_first, size
 
 _MOST_PATHS = 8
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
-_LEAST_CELL_WIDTH = 0.06  # Even the quickest cell gets this share of the chart, to fit its number.
-_NOW_WIDTH = 0.03  # the share of the chart that shows the present level
+_CELLS = re.compile(r"(<code>.*?</code>)|\b[Cc]ell \d+|\b[Cc]ells \d+(?:(?:, | and | to |-)\d+)+")
 
 
 def line(text: str, classes: str = "") -> str:
-    return tag("div", classes, inline(text, lambda code: tag("code", "", escape(code))))
+    html = inline(text, lambda code: tag("code", "", escape(code)))
+    return tag("div", classes, _with_cell_links(html)) if text else ""
 
 
-def heading(text: str) -> str:
-    return tag("div", "heading", escape(text), role="heading", aria_level="2")
+def cell_link(cell: int | str | None) -> str:
+    """The dock scrolls to the cell. Elsewhere it is plain text."""
+    return tag("span", "cell", str(cell), data_cell=str(cell)) if cell else ""
 
 
-def devices(report: Report) -> str:
-    bars = "".join(_device(report.devices[name], report) for name in gpus_first(report.devices))
-    return bars + "".join(line(note, "quiet small") for note in report.notes)
+def _with_cell_links(html: str) -> str:
+    def link_numbers(match: re.Match[str]) -> str:
+        return match[1] or re.sub(r"\d+", lambda number: cell_link(number[0]), match[0])
+
+    return _CELLS.sub(link_numbers, html)
 
 
-def _device(device: Device, report: Report) -> str:
-    findings = [finding for finding in report.findings if finding.device == device.name]
-    bar = device_bar(device, findings)
-    name, _, amount = bar.title.partition("  ")
-    parts = [(kind.replace(" ", "-"), f"{size(n)} {label}", n) for label, n, kind in bar.parts]
-    segments = (
-        tag("div", f"part-{key}", style=f"width:{100 * nbytes / bar.total:.2f}%", title=text)
-        for key, text, nbytes in parts
-    )
-    legend = (tag("span", "", tag("i", f"part-{key}"), escape(text)) for key, text, _ in parts)
-    return tag(
-        "div",
-        "device",
-        tag("div", "spread", f"<b>{escape(name)}</b>", tag("span", "quiet", escape(amount))),
-        tag("div", "bar", *segments, role="img", aria_label=f"{name}: {amount}"),
-        line(
-            "The walk was partial." if report.partial else report_layouts.verdict_sentence(findings, device)
-        ),
-        tag("div", "legend", *legend),
-        *(line(text, "quiet small") for text in [*not_counted(device), *unknowns(device)]),
-    )
+def heading(text: str, age: str = "") -> str:
+    title = tag("span", "title", escape(text), role="heading", aria_level="2")
+    return tag("div", "heading spread", title, line(age, "small age"))
+
+
+def clean_up_label(frees: Mapping[str, int], safe: Iterable[Finding]) -> str:
+    cached: Counter[str] = Counter()
+    for each in safe:
+        cached[each.device] += each.bytes * (each.verdict == "cache")
+    amounts = {}
+    for name in gpus_first([*frees, *+cached]):
+        figures = [size(frees[name])] if frees.get(name) else []
+        amounts[name] = " + ".join(figures + ([f"{size(cached[name])} cache"] if cached[name] else []))
+    places = {name: " in RAM" if name == "cpu" else f" on {name}" for name in amounts}
+    texts = (text + places[name] * (list(amounts) != ["cpu"]) for name, text in amounts.items())
+    return f"Clean up {', '.join(texts)}".strip()
 
 
 def finding(found: Finding) -> str:
@@ -73,19 +71,25 @@ def finding_details(found: Finding) -> str:
 
 
 def holder(row: Holder) -> str:
-    name = tag("code", "name", escape(row.name), title=row.name)
+    # Names often differ only at their end, so they wrap and are never cut short.
+    names = (tag("code", "name", escape(name).replace("_", "_<wbr>"), title=name) for name in row._names)
     frees = tag("span", "quiet small", "frees at least " if row.at_least else f"frees {about(row.about)}")
-    amount = tag("span", "", frees, f"<b>{size(row.retained)}</b>", title="What dropping it alone would free")
-    notes = [f"{row._type} · {device_name(row.device)}"]
+    meaning = "What dropping them together would free" if row._with else "What dropping it alone would free"
+    amount = tag("span", "", frees, f"<b>{size(row.retained)}</b>", title=meaning)
+    kinds = " + ".join(dict.fromkeys(each._type for each in (row, *row._with)))
+    notes = [f"{kinds} · {device_name(row.device)}"]
     if row.parked:
         amount = tag("b", "", f"{size(row.reachable + row._mapped)} parked")
-        notes = [f"{row._type} · parked {wording.where_parked(row.parked)}"]
+        notes = [f"{kinds} · parked {wording.where_parked(row.parked)}"]
     if row._shared_with and not row.parked:
         shared = size(row.reachable - row.retained)
         notes.append(f"Shares {shared} with {wording.listing(row._shared_with, 3)}")
-    made = f"From cell {row.cell or row._made_in}" if row.cell or row._made_in else "Undated"
-    notes.append(made + (f", last used in {row._used_in}" if row._used_in else ""))
-    return tag("div", "spread", name, amount) + "".join(tag("div", "quiet small", escape(n)) for n in notes)
+    made = f"From cell {cell_link(row.cell)}" if row.cell else "Undated"
+    if row._made_in and not row.cell:
+        made = _with_cell_links(f"From cells {row._made_in}")
+    used = f", last used in {cell_link(row._used_in)}" if row._used_in else ""
+    lines = (tag("div", "quiet small", each) for each in (*map(escape, notes), made + used))
+    return tag("div", "spread", tag("span", "", " + ".join(names)), amount) + "".join(lines)
 
 
 def _lines(blocks: Iterable[Block]) -> str:
@@ -102,7 +106,7 @@ def explanation(why: Explanation) -> str:
     more = len(why.paths) - _MOST_PATHS
     return tag(
         "div",
-        "answer small",
+        "small",
         _lines([answer]),
         *paths,
         line(f"and {wording.count(more, 'more path')}", "quiet") if more > 0 else "",
@@ -150,42 +154,3 @@ def moved(label: str, result: Moved) -> str:
 
 def undo(label: str, result: Undo) -> str:
     return notice("done", label, _lines(run_layouts.undo_blocks(result)))
-
-
-def chart(curves: Sequence[Curve], now: Mapping[str, int], is_running: bool) -> str:
-    """`now` ends the line, so that a cleanup shows at once."""
-    durations = [curve.points[-1][0] or 1e-9 for curve in curves]
-    spare = 1 - _NOW_WIDTH - _LEAST_CELL_WIDTH * len(curves)
-    widths = [100 * (_LEAST_CELL_WIDTH + spare * seconds / sum(durations)) for seconds in durations]
-    starts = list(accumulate(widths, initial=0.0))[:-1]
-    points = [
-        (start + width * at / seconds, levels)
-        for curve, start, width, seconds in zip(curves, starts, widths, durations, strict=True)
-        for at, levels in curve.points
-    ]
-    points += [(100 * (1 - _NOW_WIDTH), now), (100.0, now)]
-    numbers = (
-        tag("span", "", str(curve.cell or ""), style=f"width:{width:.2f}%", title=wording.duration(seconds))
-        for curve, width, seconds in zip(curves, widths, durations, strict=True)
-    )
-    charts = (_device_chart(device, points, starts) for device in gpus_first(now))
-    caption = "A cell is running. Clicks wait for it." if is_running else "Time between cells is left out."
-    return "".join([*charts, tag("div", "cells quiet", *numbers), tag("div", "quiet small", caption)])
-
-
-def _device_chart(device: str, points: Sequence[tuple[float, Mapping[str, int]]], starts: list[float]) -> str:
-    levels = [(x, at.get(device, 0)) for x, at in points]
-    highest = max(level for _, level in levels)
-    outline = " ".join(f"{x:.1f},{100 - 92 * level / max(1, highest):.1f}" for x, level in levels)
-    name, amounts = device_name(device), f"now {size(levels[-1][1])}, top {size(highest)}"
-    return tag("div", "spread small", escape(name), tag("span", "quiet", amounts)) + tag(
-        "svg",
-        "chart",
-        tag("polygon", "", points=f"0,100 {outline} 100,100"),
-        tag("path", "", d="".join(f"M{x:.1f} 0V100" for x in starts[1:])),
-        tag("polyline", "", points=outline),
-        viewBox="0 0 100 100",
-        preserveAspectRatio="none",
-        role="img",
-        aria_label=f"{name} over time: {amounts}",
-    )

@@ -13,7 +13,7 @@ from nbmem.devices import Usage, host
 from nbmem.devices import registry as backends
 from nbmem.errors import Faults
 from nbmem.libraries.torch import tensors
-from nbmem.records import ByName, Cell, CountedRam, Curve
+from nbmem.records import ByName, Cell, CountedRam, Curve, reserved_on
 from nbmem.wording import MIB
 
 INTERVAL = 0.02  # seconds
@@ -57,6 +57,12 @@ def _highest(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
     return first | {device: max(level, first.get(device, 0)) for device, level in second.items()}
 
 
+def curve_levels(usage: dict[str, Usage], ram: int) -> dict[str, int]:
+    """A point of a `Curve`. `ram` is as limits count it."""
+    reserved = {reserved_on(device): each.reserved for device, each in usage.items() if device != "cpu"}
+    return {device: each.used for device, each in usage.items()} | reserved | {"cpu": ram}
+
+
 class CellSampler(Sampler):
     """A peak is exact if it sets a new record, or with `exact` on a device that can trace its allocations.
 
@@ -70,7 +76,7 @@ class CellSampler(Sampler):
         self._start = backends.usage()
         self._highest = {device: usage.used for device, usage in self._start.items()}
         self._gaps: tuple[int, ...] = ()  # the least and the most that the two measures of RAM differed by
-        self._points = [(0.0, self._as_counted(self._highest))]
+        self._points = [(0.0, self._as_counted(self._start))]
         self._spacing, self._traced = INTERVAL, set[str]()
         self._traces = [backend.trace_peaks() for backend in backends.BACKENDS] if exact else []
         self._started = time.perf_counter()
@@ -79,19 +85,28 @@ class CellSampler(Sampler):
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def curve(self, cell: int | None) -> Curve:
-        return Curve(cell, tuple(self._points))
+    def curve(self, cell: int | None, ended: Cell | None = None) -> Curve:
+        """A peak that no sample caught is drawn just before the highest one that was taken."""
+        points = list(self._points)
+        peaks = {name: ended.start[name] + peak for name, peak in ended.peak.items()} if ended else {}
+        peaks |= {"cpu": ended._counted.peak} if ended and ended._counted else {}
+        for device, peak in peaks.items():
+            highest, at = max((points[at][1].get(device, 0), at) for at in range(1, len(points)))
+            if peak > max(highest, points[0][1].get(device, 0)):
+                points.insert(at, ((points[at - 1][0] + points[at][0]) / 2, points[at][1] | {device: peak}))
+        return Curve(cell, tuple(points))
 
-    def _as_counted(self, levels: dict[str, int]) -> dict[str, int]:
+    def _as_counted(self, usage: dict[str, Usage]) -> dict[str, int]:
         counted = host.counted_ram()
-        gaps = *self._gaps, levels["cpu"] - counted
+        gaps = *self._gaps, usage["cpu"].used - counted
         self._gaps = min(gaps), max(gaps)
-        return levels | {"cpu": counted}
+        return curve_levels(usage, counted)
 
     def sample(self) -> None:
         """A long run gets fewer points a second. Each is the highest of the samples that it stands for."""
-        levels, points = backends.levels(), self._points
-        self._highest, now = _highest(self._highest, levels), self._as_counted(levels)
+        usage, points = backends.usage(), self._points
+        levels = {device: each.used for device, each in usage.items()}
+        self._highest, now = _highest(self._highest, levels), self._as_counted(usage)
         if len(points) > 1 and self.seconds - points[-1][0] < self._spacing:
             points[-1] = points[-1][0], _highest(points[-1][1], now)
         else:
@@ -106,9 +121,7 @@ class CellSampler(Sampler):
         """The run so far. `words` are the attributes that its code mentions."""
         with self._sampling:
             seconds, end = self.seconds, backends.usage()
-            self._points.append(
-                (seconds, self._as_counted({device: usage.used for device, usage in end.items()}))
-            )
+            self._points.append((seconds, self._as_counted(end)))
             traced = {name: each for read in self._traces if read for name, each in read(words).items()}
             self._traces = []
             self._traced |= {device for device, (_, is_complete) in traced.items() if is_complete}

@@ -53,11 +53,13 @@ class Cuda(Backend):
     def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
         return CudaLedger(name, buffers)
 
+    def limit(self, name: str) -> int:
+        return int(_initialised_torch().cuda.get_device_properties(name).total_memory)
+
     def room(self, name: str) -> int | None:
         cuda, usage, index = _initialised_torch().cuda, self.usage()[name], int(name.removeprefix("cuda:"))
-        total = cuda.get_device_properties(index).total_memory
         share = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
-        room = int(total * share) - usage.used
+        room = int(self.limit(name) * share) - usage.used
         with contextlib.suppress(RuntimeError):  # After a device-side assert, the driver does not answer.
             room = min(room, cuda.mem_get_info(index)[0] + usage.reserved - usage.used)
         return room
@@ -137,7 +139,7 @@ class CudaLedger(Ledger):
         return Allocator(segments, _pools_in_use() if has_pools else (), _workspace_sizes(torch, index))
 
     def breakdown(self) -> Device:
-        usage, gpu = Cuda().usage()[self.name], _initialised_torch().cuda.get_device_properties(self.name)
+        usage = Cuda().usage()[self.name]
         view = nvml.read_driver(_uuid(self.name), usage.reserved)
         from_driver = ("used", "context", "other_processes")
         unknown = dict.fromkeys(from_driver, view.reason) if view.own is None else {}
@@ -159,7 +161,7 @@ class CudaLedger(Ledger):
             unknown.setdefault("context", f"the driver does not tell it from the pool of {pools}")
         return Device(
             self.name,
-            limit=gpu.total_memory,
+            limit=Cuda().limit(self.name),
             used=view.own,
             context=None if pools else rest,
             libraries=rest if pools else None,

@@ -46,6 +46,9 @@ class Host(Backend):
     def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
         return HostLedger(name, buffers)
 
+    def limit(self, name: str) -> int | None:
+        return tightest_limit()
+
     def neighbors(self) -> Iterator[Share]:
         total = tightest_limit()
         for each in psutil.process_iter(["memory_info"]):

@@ -1,16 +1,16 @@
-"""The sidebar. `Panel` decides when things run, `view` is what it shows, and `widgets` has the small parts.
+"""The sidebar. `Panel` decides when things run, and `content` what is shown, as plain `parts`.
 
-It takes snapshots and acts between cells, on the main thread. Clicks can arrive on another thread, or in the
-middle of an `await`, so they only join a queue.
+Those are drawn twice, since the kernel cannot know its front end: by `widgets`, and by the `dock`.
 
-A click can reach the kernel long after it was made, when the panel already shows something else. So a button
-belongs to one job for life, and is replaced when what it would do changes. The old button is off the screen,
-but a click on it is still carried out or answered. It is closed once the kernel has been idle for a while.
+The panel takes snapshots and acts between cells, on the main thread. Clicks can arrive on another thread, or
+in the middle of an `await`, so they only add `jobs` to a queue. A click on a button that has left the screen
+is still carried out or answered. Such buttons are forgotten once the kernel has been idle for a while.
 """
 
 from __future__ import annotations
 
 import contextlib
+import datetime
 import signal
 import threading
 import time
@@ -18,28 +18,32 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from nbmem import reports, wording
+from nbmem import blocks, reports, wording
 from nbmem.analysis.scan import Purpose
-from nbmem.cleaning import CleanupRequest
+from nbmem.cleaning import CleanupRequest, training
 from nbmem.devices import registry as backends
 from nbmem.errors import CannotSave, NbmemError, on_interrupt
 from nbmem.heap import Cancelled, cancelled_if
 from nbmem.ipython.hooks import CellHooks
 from nbmem.ipython.panel import widgets
-from nbmem.ipython.panel.view import Offer, View
-from nbmem.ipython.panel.widgets import Clean, Job, Park, UndoJob, Wake, Why, identity
+from nbmem.ipython.panel.content import Content, Offer, Outcome
+from nbmem.ipython.panel.dock import DOCK_TYPE, Dock
+from nbmem.ipython.panel.jobs import Clean, Job, Park, UndoJob, Wake, Why, free, identity
+from nbmem.ipython.panel.parts import Text
 from nbmem.parking.manager import parking
-from nbmem.records import ByName, Holder, Report
+from nbmem.records import ByName, Curve, Holder, Report
+from nbmem.render import levels
 from nbmem.render import panel as markup
 from nbmem.session import Session
-from nbmem.tracking.sampler import CellSampler, Watcher
+from nbmem.tracking.sampler import CellSampler, Watcher, curve_levels
 
-DOCK_TYPE = "application/vnd.nbmem.panel+json"
 _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 _REFRESH_DELAY = 0.2  # seconds without a cell before a refresh, so that "Run All" gets only one
-_REDRAW_INTERVAL = 1.0  # seconds between redraws of the chart while a cell runs
+_REDRAW_INTERVAL = 1.0  # seconds between redraws of the bars and the chart while a cell runs
+_RESEND_INTERVAL = 10.0  # seconds; a page that is opened while a cell runs cannot ask for anything
 _MOST_DELAYS = 5  # A library that keeps the event loop busy must not put off a refresh for ever.
 _LATE_CLICK = 10.0  # seconds for which an idle kernel still expects clicks on retired buttons
+_DOCKED = {"note": Text("The panel is in a sidebar. Run <code>%mempanel</code> to show it here.")}
 
 
 class Panel(Watcher):
@@ -47,55 +51,85 @@ class Panel(Watcher):
 
     def __init__(self, session: Session, hooks: CellHooks, loop: Any) -> None:
         self._session, self._hooks, self._loop = session, hooks, loop
-        self._lock = threading.RLock()  # for the widgets and the queue
+        self._lock = threading.RLock()  # for the content, its two drawings and the queue
         self._queue: list[Job] = []
-        self._report, self._frees = Report(ByName(), (), ()), 0
+        self._running: Job | None = None
+        self._progress = ""
+        self._report = Report(ByName(), (), ())
+        self._age = ""  # how old the report is, in words, once a cell has run since it was made
         self._generation = 0  # Each cell and click advances it, which cancels refreshes planned earlier.
-        self._next_redraw = 0.0
+        self._next_redraw, self._next_resend = 0.0, time.monotonic() + _RESEND_INTERVAL
         self._is_current = False  # whether the panel was refreshed since the last cell and the last cleanup
         self._moved_at = float("-inf")  # when a click last moved the rows at once, by the browser's clock
         self._last_undone: Hashable = None
         self._closing_timer: Any = None
-        self._widgets = widgets.Widgets(self._handle, self._request)
-        self._view = View(self._widgets)
+        self._content = Content(self._request, self._cancel)
+        self._widgets = widgets.Widgets(self._handle, self._content.click)
+        self._dock = Dock(self._widgets.root, self._handle, self._content.click)
 
     @property
     def is_open(self) -> bool:
-        return self._view.root.comm is not None
+        return self._widgets.root.comm is not None
 
     def bundle(self) -> dict[str, Any]:
         """One output for every front end, which shows the richest kind that it knows."""
-        self._refresh()
-        view = {"version_major": 2, "version_minor": 0, "model_id": self._view.root.model_id}
-        static = {"text/html": self._report._repr_html_(), "text/plain": repr(self._report)}
-        return {DOCK_TYPE: view, _WIDGET_TYPE: view, **static}
+        self._dock.has_answered = False  # This output may go to another front end.
+        self._dock.start_again()
+        report = self._refresh()
+        cell = self._session.history.cell
+        self._age = f"from earlier in cell {cell}" if cell else ""
+        # The notebook keeps the static kinds long after this kernel has ended.
+        when = f"{datetime.datetime.now():%d %b %Y at %H:%M}"
+        date = blocks.Line(f"Memory as it was on {when}. Run `%mempanel` to see it now.", "quiet")
+        static = [date, *blocks.layout(report)]
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._widgets.root.model_id}
+        return {
+            DOCK_TYPE: view,
+            _WIDGET_TYPE: view,
+            "text/html": blocks.as_html(static),
+            "text/plain": blocks.as_text(static),
+        }
 
     def close(self) -> None:
         with self._lock:
             self._queue.clear()
-            self._view.close()
+            self._widgets.close()
 
     def before_cell(self) -> None:
         if threading.current_thread() is threading.main_thread():  # A subshell can run cells too.
             self._run_jobs()
 
     def cell_started(self, cell: int | None, source: str) -> None:
+        with self._lock:
+            if self._is_current:  # Otherwise this cell was queued, and the user may not have looked.
+                self._content.remove_read_outcomes()
+            self._content.date_outcomes(cell)
+        if cell and "before" not in self._age:
+            self._age = f"from before cell {cell}"
         self._generation += 1
         self._is_current = False
         self._next_redraw = time.monotonic() + _REDRAW_INTERVAL / 2
 
     def sampled(self, sampler: CellSampler) -> None:
-        if time.monotonic() >= self._next_redraw and self.is_open:
-            self._next_redraw = time.monotonic() + _REDRAW_INTERVAL
-            self._draw_chart(sampler)
+        if time.monotonic() < self._next_redraw or not self.is_open:
+            return
+        self._next_redraw = time.monotonic() + _REDRAW_INTERVAL
+        with self._lock:
+            if time.monotonic() >= self._next_resend:
+                self._next_resend = time.monotonic() + _RESEND_INTERVAL
+                self._dock.start_again()
+            self._show_levels(sampler.curve(self._session.history.cell))
+            self._show()
 
     def cell_ended(self, result: Any) -> None:
         # Jobs must wait, since the kernel has yet to read `result`, which a cleanup may empty.
         self._loop.add_callback(self._run_jobs_and_refresh)
 
     def _handle(self, callback: Callable[[], None]) -> None:
-        with self._lock, self._showing_errors():
-            callback()
+        with self._lock:
+            with self._showing_errors():
+                callback()
+            self._show()
         self._loop.add_callback(self._plan_closing)
 
     @contextlib.contextmanager
@@ -107,14 +141,19 @@ class Panel(Watcher):
 
     def _request(self, job: Job) -> None:
         if self._is_current:  # Otherwise the click may have waited, and be older than the outcomes.
-            self._view.outcomes.clear_old()
+            self._content.remove_read_outcomes()
         if not isinstance(job, Why) and self._is_second_click():
             text = "This was taken for the second half of a double click. Click again if you meant it."
             self._add_outcome(markup.message("question", job.label, text))
-        elif job not in self._queue:
+        elif job != self._running and job not in self._queue:
             self._queue.append(job)
-        self._show()
         self._loop.add_callback(self._run_jobs_and_refresh)
+
+    def _cancel(self, job: Job) -> None:
+        if job in self._queue:
+            self._queue.remove(job)
+        else:
+            self._add_outcome(markup.message("question", job.label, "It was too late to cancel that."))
 
     def _is_second_click(self) -> bool:
         """An outcome moves the rows, so the second half of a double click can land on another button.
@@ -128,9 +167,9 @@ class Panel(Watcher):
             self._moved_at = now
         return False
 
-    def _add_outcome(self, html: str, offer: Offer | None = None) -> None:
+    def _add_outcome(self, html: str, offer: Offer | None = None, cleanup: Hashable = None) -> None:
         with self._lock:
-            self._view.outcomes.add(html, offer)
+            self._content.add(Outcome(html, offer, cleanup))
 
     def _run_jobs_and_refresh(self) -> None:
         if self._hooks.is_running or not self.is_open:
@@ -153,6 +192,7 @@ class Panel(Watcher):
             self._loop.call_later(_REFRESH_DELAY, self._refresh_when_idle, generation, delays + 1)
         else:
             self._is_current = True
+            self._show()  # The refresh may have failed, and left a notice.
             self._plan_closing()
 
     def _plan_closing(self) -> None:
@@ -164,30 +204,47 @@ class Panel(Watcher):
         if self._is_current:  # Otherwise clicks may be waiting, and the coming refresh plans this again.
             with self._lock:
                 self._widgets.close_retired()
+                self._content.forget_old_buttons()
 
-    def _refresh(self) -> None:
+    def _refresh(self) -> Report:
         with self._session.snapshot(Purpose(batches=True)) as snapshot:
             report, frees = reports.report_and_forecast(snapshot)
+            rows = training.merge_rows(snapshot, report.holders)
         # The panel shows no numbers, so those on the user's screen keep their meaning.
         report = replace(report, findings=tuple(replace(each, number=0) for each in report.findings))
+        store = self._session.store
         with self._lock:
-            self._report, self._frees = report, frees
+            self._report, self._age = replace(report, holders=tuple(rows)), ""
+            self._content.show_report(self._report, frees)
+            self._content.remove_outcomes(lambda each: each.cleanup and not store.can_undo(each.cleanup))
+            self._show_levels()
             self._show()
-        self._draw_chart()
+        return report
+
+    def _show_levels(self, running: Curve | None = None) -> None:
+        history, usage = self._session.history, backends.usage()
+        curves, ram = list(history.curves), self._session.ram.level(pause_factor=50)
+        if running:
+            curves, age = [*curves[-11:], running], self._age or "from before this cell"
+            bars = levels.running_bars(self._report, usage, backends.limits(), running, ram, age)
+            self._content.show_age(age)
+        else:
+            bars = levels.bars(self._report, usage, history.cells)
+        self._content.show_text("devices", "".join(map(levels.bar_html, bars)))
+        self._content.show_text("legend", levels.meanings(bars))
+        self._content.show_text("chart", levels.chart(curves, curve_levels(usage, ram), usage, bool(running)))
 
     def _show(self) -> None:
         with self._lock:
-            self._view.show(self._report, self._frees, self._session.store.top, tuple(self._queue))
-            labels = wording.listing(job.label for job in self._queue)
-            queued = f"Queued: {labels}. It runs when this cell ends."
-            text = queued if self._hooks.is_running else f"{labels}..."
-            self._view.waiting.value = markup.message("waiting", "", text) if labels else ""
-
-    def _draw_chart(self, running: CellSampler | None = None) -> None:
-        curves = list(self._session.history.curves)
-        curves = [*curves[-11:], running.curve(self._session.history.cell)] if running else curves
-        now = backends.levels() | {"cpu": self._session.ram.level(pause_factor=50)}
-        self._view.chart.value = markup.chart(curves, now, bool(running))
+            if not self.is_open:
+                return
+            # Between cells a job starts at once, so there is nothing to cancel.
+            waiting = self._queue if self._hooks.is_running else []
+            self._content.show_top(self._session.store.top, waiting, self._progress)
+            queued = self._content.keys_of([*self._queue, *filter(None, [self._running])])
+            self._dock.show(self._content.sections, queued)
+            # After a page reload, new widgets would refer to older ones that the page has yet to fetch.
+            self._widgets.show(_DOCKED if self._dock.has_answered else self._content.sections, queued)
 
     def _run_jobs(self) -> bool:
         """Run the queued jobs. Returns whether there were any."""
@@ -195,21 +252,22 @@ class Panel(Watcher):
             return False
         # Between cells the kernel ignores Ctrl-C, and saving for undo can take minutes.
         with on_interrupt(signal.SIG_IGN):  # Only the job itself may be interrupted, never its outcome.
-            while self._queue:
-                self._show()
-                job = self._queue[0]
+            while job := self._start_next_job():
                 try:
                     with on_interrupt(signal.default_int_handler):
                         self._run(job)
                 except KeyboardInterrupt:
-                    self._cancel_all()
+                    self._cancel_all(job)
                 except Exception as error:
                     self._add_outcome(_error_notice(job.label, error), _offer_without_undo(job, error))
-                finally:
-                    with self._lock:
-                        self._queue = [each for each in self._queue if each is not job]
-                        self._show()
         return True
+
+    def _start_next_job(self) -> Job | None:
+        with self._lock:
+            job = self._running = self._queue.pop(0) if self._queue else None
+            self._progress = markup.message("waiting", "", f"{job.label}...") if job else ""
+            self._show()
+        return job
 
     def _run(self, job: Job) -> None:
         """Each job takes a new snapshot, and leaves alone what has changed since it was shown."""
@@ -243,7 +301,7 @@ class Panel(Watcher):
             answer = markup.explanation(reports.why_holder(snapshot, job.holder.name))
         with self._lock:
             # A refresh that is still to come could replace the row, and the answer with it.
-            if not (self._is_current and self._view.holders.answer(job.holder, answer)):
+            if not (self._is_current and self._content.answer(job.holder, answer)):
                 self._add_outcome(markup.notice("done", job.label, answer))
 
     def _undo(self, job: UndoJob) -> None:
@@ -264,23 +322,24 @@ class Panel(Watcher):
         target, offer = job.targets[0], None
         if isinstance(target, Holder) and not result.steps:
             offer = self._offer_as_it_is_now(target)
-        self._add_outcome(markup.cleanup(job.label, result), offer)
+        cleanup = None if result.saved is None else self._session.store.top
+        self._add_outcome(markup.cleanup(job.label, result), offer, cleanup)
 
     def _offer_as_it_is_now(self, old: Holder) -> Offer | None:
         self._refresh()
         for holder in self._report.holders:
             if identity(holder) == identity(old) and holder._binding:
-                job = widgets.free(holder)
+                job = free(holder)
                 return Offer(f"{job.label} ({wording.size(holder.retained)})", job)
         return None
 
-    def _cancel_all(self) -> None:
+    def _cancel_all(self, running: Job) -> None:
         """An interrupt stops the running job, and those behind it."""
         with self._lock:
             jobs, self._queue = self._queue, []
         with self._showing_errors():
-            self._add_outcome(markup.message("question", jobs[0].label, self._how_far_it_got(jobs[0])))
-        for job in jobs[1:]:
+            self._add_outcome(markup.message("question", running.label, self._how_far_it_got(running)))
+        for job in jobs:
             self._add_outcome(markup.message("question", job.label, "Interrupted before it began."))
 
     def _how_far_it_got(self, job: Job) -> str:
@@ -300,7 +359,8 @@ class Panel(Watcher):
 
     def _show_progress(self, line: str | None) -> None:
         if line:
-            self._view.waiting.value = markup.notice("waiting", "", markup.line(line, "progress"))
+            self._progress = markup.notice("waiting", "", markup.line(line, "progress"))
+            self._show()
 
 
 def _offer_without_undo(job: Job, error: Exception) -> Offer | None:

@@ -1,23 +1,23 @@
-"""Small widgets, in the part of ipywidgets that versions 7 and 8 share, and the jobs that clicks ask for.
-
-A job is plain data, so a button holds no object of the user's.
-"""
+"""Draws the panel's parts with the widgets that ipywidgets 7 and 8 share, for front ends with no dock."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
-from nbmem.records import Finding, Holder
+from nbmem.ipython.panel.parts import Box, Button, Pages, Part, Text
+from nbmem.render import panel as markup
 
 DOUBLE_CLICK = 0.5  # seconds
+_ID_PREFIX = "nbmem-panel-"  # how the dock finds the panel among the kernel's widgets
 _MOST_RETIRED = 200  # buttons, which is ten pages of holders
+Handler = Callable[[Callable[[], None]], None]
 
 
 def time_of_click() -> float:
@@ -28,41 +28,34 @@ def time_of_click() -> float:
     return time.time()
 
 
-def set_class(widget: Any, name: str, is_on: bool) -> None:
-    (widget.add_class if is_on else widget.remove_class)(f"nbmem-{name}")
-
-
-def close(widget: Any) -> None:
-    for child in getattr(widget, "children", ()):
-        close(child)
-    widget.close()
+def _class_names(classes: str) -> list[str]:
+    return [f"nbmem-{name}" for name in classes.split()]
 
 
 class Widgets:
-    """Makes widgets. They share one layout and style, each of which is a widget of its own."""
+    """They share one layout and style, each of which is a widget of its own."""
 
-    def __init__(self, run: Callable[[Callable[[], None]], None], request: Callable[[Job], None]) -> None:
-        self.run = run  # Every callback goes through it.
-        self.request = request  # A button calls it to ask for its job.
+    def __init__(self, handle: Handler, click: Callable[[str], None]) -> None:
+        self.handle, self.click = handle, click  # Every callback goes through `handle`.
+        self.queued: Collection[str] = ()  # the keys of the buttons whose jobs are queued
         self._layout = ipywidgets.Layout()
         self._styles: dict[type, Any] = {}
         self._retired: list[Any] = []
+        self._root = _BoxView(self, model_id=_ID_PREFIX + uuid.uuid4().hex)
+        self.root = self._root.widget
+
+    def show(self, sections: Mapping[str, Part], queued: Collection[str]) -> None:
+        self.queued = queued
+        self._root.show(Box("panel column", list(sections.values())))
 
     def make(self, cls: type, classes: str = "", **traits: Any) -> Any:
         style = {"style": self._styles[cls]} if cls in self._styles else {}
-        names = [f"nbmem-{name}" for name in classes.split()]
-        widget = cls(layout=self._layout, _dom_classes=names, **style, **traits)
+        widget = cls(layout=self._layout, _dom_classes=_class_names(classes), **style, **traits)
         if widget.has_trait("style"):
             self._styles[cls] = widget.style
         return widget
 
-    def html(self, value: str = "", classes: str = "") -> Any:
-        return self.make(ipywidgets.HTML, classes, value=value)
-
-    def box(self, classes: str, *children: Any, **traits: Any) -> Any:
-        return self.make(ipywidgets.Box, classes, children=children, **traits)
-
-    def button(self, label: str, action: Callable[[], None], classes: str = "", once: bool = True) -> Any:
+    def button(self, label: str, action: Callable[[], None], once: bool = True, **traits: Any) -> Any:
         """With `once`, a double click counts as one click."""
         last = float("-inf")
 
@@ -70,9 +63,9 @@ class Widgets:
             nonlocal last
             previous, last = last, time_of_click()
             if not once or abs(last - previous) > DOUBLE_CLICK:
-                self.run(action)
+                self.handle(action)
 
-        button = self.make(ipywidgets.Button, classes, description=label)
+        button = self.make(ipywidgets.Button, description=label, **traits)
         button.on_click(clicked)
         return button
 
@@ -93,63 +86,96 @@ class Widgets:
             self._retired.pop().close()
 
     def close(self) -> None:
+        children = self.root.children
+        self.root.close()  # The root goes first, so that the front end does not redraw it part by part.
+        self.retire(*children)
         self.close_retired()
         for widget in (self._layout, *self._styles.values()):
             widget.close()
 
 
-@dataclass(frozen=True)
-class Clean:
-    label: str
-    targets: tuple[Finding | Holder, ...]
-    undo: bool = True
+class _TextView:
+    def __init__(self, widgets: Widgets, part: Text) -> None:
+        self.widget = widgets.make(ipywidgets.HTML, part.classes, value=part.html)
+
+    def show(self, part: Text) -> None:
+        self.widget.value, self.widget._dom_classes = part.html, _class_names(part.classes)
 
 
-@dataclass(frozen=True)
-class UndoJob:
-    top: Hashable  # the cleanup that was on top of the undo stack when the button was shown
-    label: str = "Undo"
+class _ButtonView:
+    def __init__(self, widgets: Widgets, part: Button) -> None:
+        self._widgets, self._part = widgets, part
+        self.widget = widgets.button(part.label, lambda: widgets.click(part.key), classes=self._classes())
+
+    def _classes(self) -> str:
+        part = self._part
+        return f"{part.classes} {'action' * bool(part.job)} {'queued' * (part.key in self._widgets.queued)}"
+
+    def show(self, part: Button) -> None:
+        self._part = part
+        with self.widget.hold_sync():
+            self.widget._dom_classes = _class_names(self._classes())
+            self.widget.description, self.widget.tooltip = part.label, part.tooltip
+            self.widget.disabled = part.disabled
 
 
-@dataclass(frozen=True)
-class Why:
-    label: str
-    holder: Holder
+class _BoxView:
+    def __init__(self, widgets: Widgets, part: Box | None = None, **traits: Any) -> None:
+        self._widgets = widgets
+        self._views: dict[object, Any] = {}
+        self.widget = widgets.make(ipywidgets.Box, part.classes if part else "", **traits)
+
+    def show(self, part: Box) -> None:
+        old, self._views = self._views, {}
+        for position, child in enumerate(part.children):
+            key = type(child), getattr(child, "key", "") or position
+            self._views[key] = old.pop(key, None) or _VIEWS[type(child)](self._widgets, child)
+            self._views[key].show(child)
+        self.widget._dom_classes = _class_names(part.classes)
+        self.widget.children = [view.widget for view in self._views.values()]
+        self._widgets.retire(*(view.widget for view in old.values()))
 
 
-@dataclass(frozen=True)
-class Park:
-    label: str
-    name: str
-    disk: bool
+class _PagesView:
+    """Only the rows of one page have widgets."""
+
+    def __init__(self, widgets: Widgets, part: Pages) -> None:
+        self._part, self._page = part, 0
+        self._list, self._position = _BoxView(widgets), widgets.make(ipywidgets.HTML, "position")
+        self._back = widgets.button("Previous", lambda: self._turn_to(self._page - 1), once=False)
+        self._next = widgets.button("Next", lambda: self._turn_to(self._page + 1), once=False)
+        self._pager = widgets.make(ipywidgets.Box, children=[self._back, self._position, self._next])
+        inside = [self._list.widget, self._pager]
+        if part.orders:
+            self._filter = widgets.make(ipywidgets.Text, description="Filter", placeholder="Filter")
+            self._order = widgets.make(ipywidgets.Dropdown, description="Sort by", options=list(part.orders))
+            for control in (self._filter, self._order):
+                control.observe(lambda _: widgets.handle(lambda: self._turn_to(0)), "value")
+            inside.insert(0, widgets.make(ipywidgets.Box, "controls", children=[self._filter, self._order]))
+        self.widget = widgets.make(ipywidgets.Box, "column", children=inside)
+
+    def show(self, part: Pages) -> None:
+        self._part = part
+        self._turn_to(self._page)
+
+    def _chosen_rows(self) -> Sequence[Box]:
+        part = self._part
+        if not part.orders:
+            return part.rows
+        words, order = self._filter.value.lower().split(), part.orders[self._order.value]
+        return [part.rows[at] for at in order if all(word in part.words[at] for word in words)]
+
+    def _turn_to(self, page: int) -> None:
+        rows, length = self._chosen_rows(), self._part.length
+        last_page = max(0, len(rows) - 1) // length
+        self._page = max(0, min(page, last_page))
+        first = self._page * length
+        visible = rows[first : first + length]
+        none = [Text(markup.line("Nothing matches.", "quiet"))] if self._part.rows else []
+        self._list.show(Box("column", visible or none))
+        self._position.value = markup.line(f"{first + 1:,} to {first + len(visible):,} of {len(rows):,}")
+        self._back.disabled, self._next.disabled = self._page == 0, self._page == last_page
+        self._pager._dom_classes = _class_names("buttons pager" if last_page else "hidden")
 
 
-@dataclass(frozen=True)
-class Wake:
-    label: str
-    name: str
-
-
-Job = Clean | UndoJob | Why | Park | Wake
-
-
-def park(name: str, device: str) -> Park:
-    """What is in RAM can only go to disk."""
-    return Park(f"Park {name}{' on disk' if device == 'cpu' else ''}", name, disk=device == "cpu")
-
-
-def free(holder: Holder) -> Clean:
-    return Clean(f"Free {holder.name}", (holder,))
-
-
-def identity(item: Finding | Holder) -> Hashable:
-    """Stays the same while a finding or holder grows or shrinks."""
-    return item.name if isinstance(item, Holder) else item._identity, item.device
-
-
-def button_key(item: Finding | Holder) -> Hashable:
-    """Changes whenever cleaning `item` would do something else, so that it then gets a new button."""
-    details = (
-        (item._binding, item.parked) if isinstance(item, Holder) else (item.actions, item.safe, item.verdict)
-    )
-    return identity(item), item._shown, details
+_VIEWS: dict[type, Any] = {Text: _TextView, Button: _ButtonView, Box: _BoxView, Pages: _PagesView}

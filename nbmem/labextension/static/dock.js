@@ -1,67 +1,66 @@
-// Shows each notebook's panel, an ordinary ipywidgets view, in the right sidebar of JupyterLab 4 and
-// Notebook 7. It is written by hand against the module federation protocol, so there is nothing to build.
+// Shows each notebook's panel in the right sidebar of JupyterLab 4 and Notebook 7. `link.js` talks to the
+// kernel, and `view.js` draws. They are written by hand against the module federation protocol, so there is
+// nothing to build.
 (() => {
   const DOCK_TYPE = "application/vnd.nbmem.panel+json";
-  const WIDGET_TYPE = "application/vnd.jupyter.widget-view+json";
-  const PANEL_ID_PREFIX = "nbmem-panel-";
+  const COMMAND = "nbmem:open";
   const RANK = -100; // ahead of the widget renderer, whose output is in the same bundle
   const WIDTH = "300px";
   const ICON = `<svg xmlns="http://www.w3.org/2000/svg" width="20" viewBox="0 0 24 24">
     <path class="jp-icon3" fill="#616161" fill-rule="evenodd"
       d="M2 6h20v10h-2v3h-2v-3h-3v3h-2v-3h-2v3H9v-3H6v3H4v-3H2zm3 3v4h3V9zm5.5 0v4h3V9zM16 9v4h3V9z"/></svg>`;
 
-  /** The sidebar. It shows the view that belongs to the active notebook. */
+  /** The sidebar. It shows the panel of the active notebook. */
   class Dock {
-    constructor(shell, { Panel, Widget, LabIcon }) {
+    links = new Map();
+
+    constructor(shell, { Widget, LabIcon }) {
       this.shell = shell;
-      this.views = new Map();
-      this.hint = new Widget();
-      this.hint.node.textContent = "Run %mempanel in a notebook to see its memory here.";
-      this.hint.node.style.padding = "12px";
-      this.panel = new Panel();
-      this.panel.id = "nbmem-dock";
-      this.panel.title.caption = "Memory";
-      this.panel.title.icon = new LabIcon({ name: "nbmem:memory", svgstr: ICON });
-      Object.assign(this.panel.node.style, {
+      this.hint = document.createElement("p");
+      this.hint.textContent = "Open a notebook to see its memory here.";
+      this.hint.style.margin = "12px";
+      this.widget = new Widget();
+      this.widget.id = "nbmem-dock";
+      this.widget.title.caption = "Memory";
+      this.widget.title.icon = new LabIcon({ name: "nbmem:memory", svgstr: ICON });
+      Object.assign(this.widget.node.style, {
         minWidth: WIDTH,
         overflowY: "auto",
         background: "var(--jp-layout-color1)",
         color: "var(--jp-ui-font-color1)",
         fontSize: "var(--jp-ui-font-size1)",
       });
-      this.panel.addWidget(this.hint);
-      // The first click can move another button under the pointer.
-      const dropSecondClick = (event) =>
-        event.detail > 1 && event.target.closest(".nbmem-action") && event.stopPropagation();
-      this.panel.node.addEventListener("click", dropSecondClick, true);
       shell.currentChanged?.connect(() => this.follow());
-    }
-
-    follow() {
-      const active = this.shell.currentWidget;
-      this.views.forEach((view, notebook) => view.setHidden(notebook !== active));
-      this.hint.setHidden(this.views.has(active));
-    }
-
-    add(notebook, view) {
-      this.views.set(notebook, view);
-      this.panel.addWidget(view);
+      window.addEventListener("pagehide", () => this.links.forEach((link) => link.save()));
       this.follow();
     }
 
-    remove(notebook) {
-      const view = this.views.get(notebook);
-      this.views.delete(notebook);
-      view?.dispose();
+    get activeLink() {
+      return this.links.get(this.shell.currentWidget);
+    }
+
+    follow() {
+      const node = this.activeLink?.node ?? this.hint;
+      if (!node.parentElement) this.widget.node.replaceChildren(node);
+    }
+
+    add(notebook, link) {
+      this.links.set(notebook, link);
+      notebook.disposed.connect(() => {
+        link.save();
+        this.links.delete(notebook);
+        this.follow();
+      });
+      link.listeners.add(() => link.view && link === this.activeLink && this.reveal());
+      if (!this.widget.parent) this.shell.add(this.widget, "right", { rank: 900 });
       this.follow();
     }
 
     reveal() {
-      if (!this.panel.parent) this.shell.add(this.panel, "right", { rank: 900 });
-      if (this.panel.isVisible) return;
+      if (this.widget.isVisible || !this.widget.parent) return;
       const typing = document.activeElement;
-      this.shell.activateById(this.panel.id);
-      if (!this.panel.isVisible) this.shell.expandRight(this.panel.id); // Notebook 7
+      this.shell.activateById(this.widget.id);
+      if (!this.widget.isVisible) this.shell.expandRight(this.widget.id); // Notebook 7
       // Notebook 7's sidebar takes no account of its content's least width.
       const sidebar = this.shell.rightHandler?.panel;
       if (sidebar) {
@@ -72,139 +71,65 @@
     }
   }
 
-  /** Keeps one notebook's view in the dock for as long as its kernel has a panel. */
-  class Link {
-    constructor(dock, notebook) {
-      this.dock = dock;
-      this.notebook = notebook;
-      this.rendermime = notebook.content.rendermime;
-      // Stands in until the widget manager has a kernel. What it renders would wait for ever.
-      this.placeholder = this.rendermime.getFactory(WIDGET_TYPE);
-      this.panelId = null;
-      const session = notebook.sessionContext;
-      session.statusChanged.connect((_, status) => this.onStatus(status));
-      session.kernelChanged.connect(() => this.reconnect());
-      notebook.disposed.connect(() => this.drop());
-      this.reconnect();
-    }
-
-    get kernel() {
-      return this.notebook.sessionContext.session?.kernel;
-    }
-
-    onStatus(status) {
-      if (["restarting", "autorestarting", "terminating", "dead"].includes(status)) this.drop();
-      if (status === "idle") this.unmark();
-    }
-
-    /** After a page reload the kernel is asked, since the cell's output may be cleared or out of sight. */
-    async reconnect() {
-      this.drop();
-      const reply = await this.kernel?.requestCommInfo({ target_name: "jupyter.widget" }).catch(() => null);
-      const id = Object.keys(reply?.content.comms ?? {}).find((each) => each.startsWith(PANEL_ID_PREFIX));
-      if (id) await this.show(id);
-    }
-
-    /** Resolves to whether the panel is in the dock. It is not if its kernel has ended. */
-    async show(id) {
-      const view = id === this.panelId ? null : await this.render(id).catch(() => null);
-      if (id === this.panelId) {
-        view?.dispose(); // it was asked for twice at once
-      } else if (view) {
-        this.attach(id, view);
-      } else {
-        return false;
-      }
-      this.dock.reveal();
-      return true;
-    }
-
-    attach(id, view) {
-      this.drop();
-      this.panelId = id;
-      this.dock.add(this.notebook, view);
-      // The kernel has closed the panel.
-      view.widgets[0].disposed.connect(() => setTimeout(() => view.isDisposed || this.drop()));
-      view.node.addEventListener("click", (event) => this.markIfBusy(event.target));
-    }
-
-    async until(test) {
-      while (!this.notebook.isDisposed && !test()) await new Promise((resume) => setTimeout(resume, 100));
-    }
-
-    async render(id) {
-      const data = { [WIDGET_TYPE]: { model_id: id, version_major: 2, version_minor: 0 } };
-      await this.until(() => this.rendermime.getFactory(WIDGET_TYPE) !== this.placeholder);
-      const view = this.rendermime.createRenderer(WIDGET_TYPE);
-      await view.renderModel(this.rendermime.createModel({ data, trusted: true }));
-      // The widget manager may still be fetching the kernel's widgets. The class marks its failure.
-      await this.until(() => view.widgets.length || view.hasClass("jupyter-widgets"));
-      if (view.widgets.length && !this.notebook.isDisposed) return view;
-      view.dispose();
-      return null;
-    }
-
-    /** A kernel without subshells does not see a click until the cell ends, so it cannot say "queued". */
-    markIfBusy(target) {
-      const button = target.closest(".nbmem-action");
-      if (!button || this.kernel?.status !== "busy") return;
-      button.classList.add("nbmem-unseen");
-      const notice = document.createElement("div");
-      notice.className = "nbmem-notice nbmem-notice-waiting nbmem-unseen";
-      notice.setAttribute("role", "status");
-      notice.textContent = `Queued: ${button.textContent}. It runs when the kernel is free.`;
-      button.closest(".nbmem-panel").querySelector(".nbmem-waiting").append(notice);
-    }
-
-    unmark() {
-      for (const marked of this.dock.views.get(this.notebook)?.node.querySelectorAll(".nbmem-unseen") ?? []) {
-        marked.matches("button") ? marked.classList.remove("nbmem-unseen") : marked.remove();
-      }
-    }
-
-    drop() {
-      this.panelId = null;
-      this.dock.remove(this.notebook);
-    }
-  }
-
-  /** What the `%mempanel` cell shows: a note, or the saved report if that panel is gone. */
-  function outputRenderer(link, { Panel, Widget }) {
-    const output = new Panel();
-    output.renderModel = async (model) => {
-      const report = link.rendermime.createRenderer("text/html");
-      await report.renderModel(model);
-      [...output.widgets].forEach((old) => old.dispose());
-      output.addWidget(report);
-      link.show(model.data[DOCK_TYPE].model_id).then((isDocked) => {
-        if (!isDocked || output.isDisposed) return;
-        const note = new Widget();
-        note.node.textContent = "The memory panel is in the right sidebar.";
-        note.node.style.cssText = "color:var(--jp-ui-font-color2);font-size:var(--jp-ui-font-size1)";
-        report.dispose();
-        output.addWidget(note);
-      });
+  /** What the `%mempanel` cell shows: a note while its panel is open, and otherwise the saved report. */
+  function outputRenderer(link, rendermime, { Panel, Widget }) {
+    const [output, note, report] = [new Panel(), new Widget(), rendermime.createRenderer("text/html")];
+    note.node.textContent = "The memory panel is in the right sidebar.";
+    note.node.style.cssText = "color:var(--jp-ui-font-color2);font-size:var(--jp-ui-font-size1)";
+    let panelId;
+    const update = () => {
+      const [shown, hidden] = link.state.panelId === panelId ? [note, report] : [report, note];
+      hidden.parent = null;
+      output.addWidget(shown);
     };
+    output.renderModel = async (model) => {
+      panelId = model.data[DOCK_TYPE].model_id;
+      await report.renderModel(model);
+      if (output.isDisposed) return;
+      link.listeners.add(update);
+      update();
+    };
+    output.disposed.connect(() => link.listeners.delete(update));
     return output;
   }
 
-  const plugin = (library) => ({
-    id: "nbmem:dock",
-    description: "Docks nbmem's panel in the right sidebar.",
-    autoStart: true,
-    activate(app) {
-      const dock = new Dock(app.shell, library);
-      app.docRegistry.addWidgetExtension("Notebook", {
-        createNew(notebook) {
-          const link = new Link(dock, notebook);
-          const createRenderer = () => outputRenderer(link, library);
-          link.rendermime.addFactory({ safe: false, mimeTypes: [DOCK_TYPE], createRenderer }, RANK);
-        },
-      });
-    },
-  });
+  function activate(app, palette, library) {
+    const dock = new Dock(app.shell, library);
+    app.commands.addCommand(COMMAND, {
+      label: "Show Memory Panel (nbmem)",
+      describedBy: { args: {} },
+      isEnabled: () => Boolean(dock.activeLink),
+      execute() {
+        dock.reveal();
+        if (dock.activeLink && !dock.activeLink.view) dock.activeLink.start.run();
+      },
+    });
+    palette?.addItem({ command: COMMAND, category: "Notebook Operations" });
+    // The user may count on a click to make room for a cell that they run after it.
+    library.NotebookActions.executionScheduled.connect((_, { notebook }) => dock.links.get(notebook.parent)?.sendClicks());
+    app.docRegistry.addWidgetExtension("Notebook", {
+      createNew(notebook) {
+        const link = new library.Link(notebook, library);
+        const { rendermime } = notebook.content;
+        const createRenderer = () => outputRenderer(link, rendermime, library);
+        rendermime.addFactory({ safe: false, mimeTypes: [DOCK_TYPE], createRenderer }, RANK);
+        notebook.sessionContext.iopubMessage.connect((_, { content }) => {
+          if (!content.data?.[DOCK_TYPE] || !rendermime.getFactory(DOCK_TYPE)) return;
+          link.greet();
+          dock.reveal(); // Running `%mempanel` again brings back a sidebar that was closed.
+        });
+        dock.add(notebook, link);
+        if (app.shell.rightHandler) {
+          // Notebook 7 has no row of icons beside its sidebar.
+          const looks = { icon: dock.widget.title.icon, tooltip: "Memory", onClick: () => dock.reveal() };
+          notebook.toolbar.addItem("nbmem", new library.ToolbarButton(looks));
+        }
+      },
+    });
+  }
 
   let sharedModules;
+  const linkUrl = new URL("link.js", document.currentScript.src);
   const load = async (name) => (await Object.values(sharedModules[name])[0].get())();
   (window._JUPYTERLAB ??= {}).nbmem = {
     init(scope) {
@@ -212,8 +137,20 @@
     },
     async get() {
       const { Panel, Widget } = await load("@lumino/widgets");
-      const { LabIcon } = await load("@jupyterlab/ui-components");
-      return () => ({ __esModule: true, default: plugin({ Panel, Widget, LabIcon }) });
+      const { LabIcon, ToolbarButton } = await load("@jupyterlab/ui-components");
+      const { ICommandPalette } = await load("@jupyterlab/apputils");
+      const { NotebookActions } = await load("@jupyterlab/notebook");
+      const { KernelMessage } = await load("@jupyterlab/services");
+      const { Link } = await import(linkUrl);
+      const library = { Panel, Widget, LabIcon, ToolbarButton, NotebookActions, KernelMessage, Link };
+      const plugin = {
+        id: "nbmem:dock",
+        description: "Docks nbmem's panel in the right sidebar.",
+        autoStart: true,
+        optional: [ICommandPalette],
+        activate: (app, palette) => activate(app, palette, library),
+      };
+      return () => ({ __esModule: true, default: plugin });
     },
   };
 })();
