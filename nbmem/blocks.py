@@ -182,14 +182,16 @@ def _text_lines(block: Block) -> Iterator[str]:
     elif isinstance(block, DeviceBar):
         filled = -(-_TEXT_BAR_WIDTH * sum(part.nbytes for part in block.parts) // max(1, block.total))
         yield f"{block.title}  [{'#' * filled:<{_TEXT_BAR_WIDTH}}]"
-        yield from _wrapped(", ".join(f"{wording.size(part.nbytes)} {part.label}" for part in _legend(block)))
+        yield from _wrapped(
+            ", ".join(f"{wording.size(part.nbytes)} {part.label}" for part in legend_of(block))
+        )
     elif isinstance(block, Table):
         yield from _text_table(block)
     else:
         yield from _text_finding(block)
 
 
-def _legend(block: DeviceBar) -> list[Part]:
+def legend_of(block: DeviceBar) -> list[Part]:
     """A part under a thousandth of the bar is not worth naming, unless it is a problem."""
     whole = sum(part.nbytes for part in block.parts)
     return [part for part in block.parts if 1000 * part.nbytes >= whole or part.kind in ("leaked", "suspect")]
@@ -316,11 +318,16 @@ def _html_device(block: DeviceBar) -> str:
     title = [_styled("div", "", inline(block.title))]
     if block.total > whole:
         title.append(_bar([(whole / block.total, _GREY, "used")], "width:120px;height:6px;margin-left:12px"))
-    entries = (
-        _styled("span", f"color:{_COLOURS[kind]}", "&#9632; ") + escape(f"{wording.size(n)} {label}")
-        for label, n, kind in _legend(block)
+    legend = (
+        _styled(
+            "span",
+            "white-space:nowrap;margin-right:12px",
+            _styled("span", f"color:{_COLOURS[part.kind]}", "&#9632; "),
+            escape(f"{wording.size(part.nbytes)} {part.label}"),
+            tooltip=part.meaning,
+        )
+        for part in legend_of(block)
     )
-    legend = (_styled("span", "white-space:nowrap;margin-right:12px", entry) for entry in entries)
     return _styled(
         "div",
         "margin:8px 0 4px 0",

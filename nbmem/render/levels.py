@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from nbmem import wording
-from nbmem.blocks import DeviceBar, Part, tag
+from nbmem.blocks import DeviceBar, Part, legend_of, tag
 from nbmem.devices import Usage
 from nbmem.records import Cell, Curve, Report, reserved_on
 from nbmem.render.devices import device_bar, not_counted, unknowns
@@ -103,7 +103,8 @@ def bar_html(shown: Bar) -> str:
     for part in bar.parts:
         text, width = f"{size(part.nbytes)} {part.label}", f"width:{100 * part.nbytes / bar.total:.2f}%"
         segments.append(tag("div", _swatch(part), style=width, title=f"{text}. {part.meaning}".strip()))
-        legend.append(tag("span", "", tag("i", _swatch(part)), escape(text), title=part.meaning))
+        if part in legend_of(bar):
+            legend.append(tag("span", "", tag("i", _swatch(part)), escape(text), title=part.meaning))
     return tag(
         "div",
         "device",

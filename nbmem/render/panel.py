@@ -8,16 +8,15 @@ from collections.abc import Iterable, Mapping
 from html import escape
 
 from nbmem import wording
-from nbmem.blocks import VERDICT_LABELS, Block, Line, inline, tag
+from nbmem.blocks import VERDICT_LABELS, Block, Line, as_html, inline, tag
 from nbmem.records import Cleanup, Explanation, Finding, Holder, Moved, Undo
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
 from nbmem.render.reports import by_device, shortened
 from nbmem.wording import about, device_name, gpus_first, size
 
-_MOST_PATHS = 8
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
-_CELLS = re.compile(r"(<code>.*?</code>)|\b[Cc]ell \d+|\b[Cc]ells \d+(?:(?:, | and | to |-)\d+)+")
+_CELLS = re.compile(r"(<code.*?</code>|<[^>]*>)|\b[Cc]ell \d+|\b[Cc]ells \d+(?:(?:, | and | to |-)\d+)+")
 
 
 def line(text: str, classes: str = "") -> str:
@@ -79,8 +78,8 @@ def holder(row: Holder) -> str:
     kinds = " + ".join(dict.fromkeys(each._type for each in (row, *row._with)))
     notes = [f"{kinds} · {device_name(row.device)}"]
     if row.parked:
-        amount = tag("b", "", f"{size(row.reachable + row._mapped)} parked")
-        notes = [f"{kinds} · parked {wording.where_parked(row.parked)}"]
+        amount = tag("b", "", f"{size(sum(nbytes for _, nbytes in row._parked_sizes))} parked")
+        notes = [f"{kinds} · parked {wording.listing(place for place, _ in row._parked_sizes)}"]
     if row._shared_with and not row.parked:
         shared = size(row.reachable - row.retained)
         notes.append(f"Shares {shared} with {wording.listing(row._shared_with, 3)}")
@@ -97,21 +96,7 @@ def _lines(blocks: Iterable[Block]) -> str:
 
 
 def explanation(why: Explanation) -> str:
-    answer, *rest = report_layouts.explanation_blocks(why)
-    paths = (
-        tag("code", "path", escape(shortened(path.path)))
-        + line(f"alone frees {report_layouts.amount_in(why, path.frees)}", "quiet")
-        for path in why.paths[:_MOST_PATHS]
-    )
-    more = len(why.paths) - _MOST_PATHS
-    return tag(
-        "div",
-        "small",
-        _lines([answer]),
-        *paths,
-        line(f"and {wording.count(more, 'more path')}", "quiet") if more > 0 else "",
-        _lines(block for block in rest if not (isinstance(block, Line) and block.style == "quiet")),
-    )
+    return tag("div", "small", _with_cell_links(as_html(report_layouts.explanation_blocks(why))))
 
 
 def notice(kind: str, label: str, *content: str) -> str:
@@ -127,23 +112,19 @@ def message(kind: str, label: str, text: str) -> str:
 
 def cleanup(label: str, result: Cleanup) -> str:
     freed = {name: nbytes for name, nbytes in result.freed.items() if nbytes > 0}
-    predicted = {name: nbytes for name, nbytes in result.predicted.items() if nbytes > 0}
-    returned = {name: nbytes for name, nbytes in result.returned.items() if nbytes >= wording.MIB}
-    figures = [f"Predicted: {about(result._about)}{by_device(predicted)}."] if predicted else []
-    figures += [f"Returned to the system: {by_device(returned)}."] if returned else []
     if freed or result.steps:
         answer = run_layouts.headline(result)
     elif result.notes:
         answer = ""  # The notes say why nothing was done, which may be that an earlier click did it.
     else:
-        answer = "Emptied the cache." if returned else "There was no cache left to give back."
+        has_returned = any(nbytes >= wording.MIB for nbytes in result.returned.values())
+        answer = run_layouts.headline(result) if has_returned else "There was no cache left to give back."
     return notice(
         "done" if answer else "question",
         label,
-        line(answer, "sentence") if answer else "",
+        line(answer, "sentence"),
         *(tag("div", "small", "✓ ", escape(step)) for step in result.steps),
-        *map(line, result.notes),
-        line(" ".join(figures), "quiet small"),
+        _lines(run_layouts.cleanup_blocks(result)[1:]),
     )
 
 

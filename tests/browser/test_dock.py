@@ -1,10 +1,16 @@
+import contextlib
+import re
+
 import pytest
+
+from support.browser import Server, Tab
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 both_front_ends = pytest.mark.parametrize("front_end", ["lab", "notebook"])
 START = "%load_ext nbmem\n%mempanel\nimport numpy as np, os, time, weakref"
-WAIT_FOR_GO = "print('waiting')\nwhile not os.path.exists({!r}): time.sleep(0.05)"
+WAIT_FOR = "while not os.path.exists({!r}): time.sleep(0.05)"
+TWO_PAGES = "globals().update({f'x{n}': np.ones(n * 2**17) for n in range(1, 15)})"
 
 
 def started(open_tab, front_end="lab"):
@@ -12,6 +18,26 @@ def started(open_tab, front_end="lab"):
     tab.run(START)
     expect(tab.panel).to_be_visible()
     return tab
+
+
+@contextlib.contextmanager
+def during_cell(tab, go, first="", then=""):
+    """A cell runs `first`, waits for as long as the block lasts, and then runs `then`."""
+    tab.start(f"{first}\nprint('waiting', flush=True)\n{WAIT_FOR.format(str(go))}\n{then}")
+    expect(tab.page.get_by_text("waiting", exact=True)).to_be_visible()
+    try:
+        yield
+    finally:
+        go.touch()
+
+
+def missing(tab):
+    return tab.value("[n for n in range(1, 15) if f'x{n}' not in globals()]")
+
+
+def widget_errors(tab):
+    """JupyterLab has errors of its own on a reload, such as those of requests that were cut off."""
+    return [each for each in tab.errors if re.search("(?i)nbmem|widget|model|comm\\b|TypeError", each)]
 
 
 def restart(tab):
@@ -58,8 +84,7 @@ def test_it_opens_once_survives_a_reload_and_clears_on_restart(open_tab, front_e
     assert tab.dock.evaluate("dock => dock.scrollWidth <= dock.clientWidth && dock.offsetWidth >= 300")
 
     tab.command("notebook:clear-all-cell-outputs")
-    tab.command("docmanager:save")
-    tab.page.reload()
+    tab.reload()
     tab.wait_until_ready()
     tab.button("Free", tab.holder("data")).click()
     expect(tab.panel).to_contain_text("Freed 8.0 MiB")
@@ -72,15 +97,17 @@ def test_it_opens_once_survives_a_reload_and_clears_on_restart(open_tab, front_e
     expect(tab.panel).to_contain_text("No variable holds much yet")
     tab.run("%mempanel off")
     expect(tab.dock.get_by_text("Run %mempanel")).to_be_visible()
+    assert widget_errors(tab) == []
 
 
 def test_a_saved_notebook_shows_the_report_of_its_ended_kernel(open_tab):
     tab = started(open_tab)
-    expect(tab.page.get_by_text("The memory panel is in the right sidebar")).to_be_visible()
-    tab.command("docmanager:save")
+    output, dated = tab.page.locator(".jp-OutputArea-output"), re.compile(r"as it was on \d.*No leaks found")
+    expect(output).to_have_text("The memory panel is in the right sidebar.")
     restart(tab)
-    tab.page.reload()
-    expect(tab.page.locator(".jp-OutputArea-output")).to_contain_text("No leaks found")
+    expect(output).to_contain_text(dated)
+    tab.reload()
+    expect(output).to_contain_text(dated)
     tab.wait_until_ready()
     tab.run("pass")
     expect(tab.page.locator(".nbmem-panel")).to_have_count(0)
@@ -125,40 +152,170 @@ def test_html_in_a_key_stays_text(open_tab, front_end):
     assert tab.page.evaluate("window.broken") is None
 
 
-def test_during_a_cell_the_chart_moves_and_a_click_waits(open_tab, tmp_path):
+def test_during_a_cell_the_bar_moves_and_a_click_waits(open_tab, tmp_path):
     tab = started(open_tab)
     tab.run("data = np.ones(2**20); watch = weakref.ref(data)")
     expect(tab.holder("data")).to_be_visible()
-    tab.start(WAIT_FOR_GO.format(str(tmp_path / "go")) + "\nprint('data' in globals())")
-    expect(tab.panel.locator(".nbmem-cells span").last).to_have_text("3")
-    line = tab.panel.locator("polyline")
-    expect(line).not_to_have_attribute("points", line.get_attribute("points"))
-    tab.button("Free", tab.holder("data")).click()
-    expect(tab.panel.get_by_role("status").first).to_contain_text("Queued: Free")
-    (tmp_path / "go").touch()
+    with during_cell(tab, tmp_path / "go", "more = np.ones(2**25)", "print('data' in globals())"):
+        expect(tab.panel.locator(".nbmem-cells span").last).to_have_text("3")
+        expect(tab.panel.locator(".nbmem-device")).to_contain_text(re.compile(r"25\d MiB added by this cell"))
+        line = tab.panel.locator("polyline")
+        expect(line).not_to_have_attribute("points", line.get_attribute("points"))
+        tab.button("Free", tab.holder("data")).click()
+        expect(tab.panel.get_by_role("status")).to_have_text("Queued: Free data")
     assert tab.finish() == "waiting\nTrue\n"
     expect(tab.panel).to_contain_text("Freed 8.0 MiB")
     expect(tab.panel).not_to_contain_text("Queued")
     assert tab.value("watch() is None")
 
 
-def test_clicks_during_a_cell_all_count_and_a_double_click_is_one(open_tab, tmp_path):
-    tab = started(open_tab)
-    tab.run("globals().update({f'x{n}': np.ones(n * 2**17) for n in range(1, 15)})")
+@both_front_ends
+def test_clicks_paging_and_a_reload_during_one_cell(open_tab, front_end, tmp_path):
+    tab = started(open_tab, front_end)
+    tab.run(TWO_PAGES)
     expect(tab.panel).to_contain_text("1 to 10 of 14")
     tab.button("Free", tab.holder("x14")).dblclick(delay=100)
     expect(tab.panel).to_contain_text("1 to 10 of 13")
     expect(tab.panel.locator(".nbmem-outcome")).to_have_count(1)
 
-    tab.start(WAIT_FOR_GO.format(str(tmp_path / "go")))
-    expect(tab.page.get_by_text("waiting", exact=True)).to_be_visible()
-    tab.button("Next").click()
-    for name in ("x13", "x12"):
-        tab.button("Free", tab.holder(name)).click()
-    (tmp_path / "go").touch()
-    for name, size in (("x13", "13 MiB"), ("x12", "12 MiB")):
+    names, queued = tab.panel.locator(".nbmem-name"), tab.panel.locator(".nbmem-queued-click")
+    with during_cell(tab, tmp_path / "go"):
+        tab.button("Free", tab.holder("x13")).click()
+        tab.button("Next").click()
+        expect(names).to_have_text(["x3", "x2", "x1"])
+        for name in ("x3", "x2"):
+            tab.button("Free", tab.holder(name)).click()
+        tab.panel.get_by_label("Filter").fill("X1")
+        tab.panel.get_by_label("Sort by").select_option("Name")
+        expect(names).to_have_text(["x1", "x10", "x11", "x12", "x13"])
+
+        tab.reload()
+        expect(queued.get_by_role("status")).to_have_text([f"Queued: Free x{n}" for n in (13, 3, 2)])
+        expect(tab.panel.locator(".nbmem-heading", has_text="Holders")).to_contain_text("from before cell 3")
+        line = tab.panel.locator("polyline")
+        expect(line).not_to_have_attribute("points", line.get_attribute("points"))
+        tab.button("Cancel", queued.nth(1)).click()
+        tab.button("Free", tab.holder("x12")).click()
+        expect(queued).to_have_count(3)
+    for name, size in (("x13", "13 MiB"), ("x2", "2.0 MiB"), ("x12", "12 MiB")):
         expect(tab.panel.locator(".nbmem-outcome", has_text=f"Free {name}")).to_contain_text(f"Freed {size}")
-    assert tab.value("[n for n in range(1, 15) if f'x{n}' not in globals()]") == [12, 13, 14]
+    expect(queued).to_have_count(0)
+    assert missing(tab) == [2, 12, 13, 14]
+    assert widget_errors(tab) == []
+
+
+def test_a_page_that_is_opened_during_a_cell_gets_the_panel(open_tab, server, tmp_path):
+    tab = started(open_tab)
+    tab.run(TWO_PAGES)
+    expect(tab.holder("x14")).to_be_visible()
+    with during_cell(tab, tmp_path / "go"):
+        page = tab.page.context.new_page()
+        page.goto(server.url(f"lab/workspaces/second/tree/{tab.name}"))
+        expect(page.locator("#nbmem-dock")).to_contain_text("1 to 10 of 14")
+
+
+def test_a_click_runs_before_a_cell_that_is_run_after_it(open_tab, tmp_path):
+    tab = started(open_tab)
+    tab.run(TWO_PAGES)
+    expect(tab.holder("x14")).to_be_visible()
+    with during_cell(tab, tmp_path / "go"):
+        tab.button("Free", tab.holder("x14")).click()
+        tab.start("print('x14' in globals())")
+        expect(tab.button("Cancel")).to_have_count(0)
+    assert tab.finish() == "False\n"
+
+
+@both_front_ends
+def test_the_icon_and_its_button_start_it(open_tab, front_end):
+    tab = open_tab(front_end)
+    tab.run("import numpy as np; data = np.ones(2**20)")
+    tab.page.get_by_title("Memory", exact=True).first.click()
+    tab.button("Start nbmem", tab.dock).dblclick()
+    expect(tab.holder("data")).to_contain_text("8.0 MiB")
+    tab.run("more = np.ones(2**20)")
+    expect(tab.holder("more")).to_contain_text("From cell 2")
+
+
+def test_the_palette_starts_it_or_says_why_not(open_tab):
+    tab = open_tab()
+
+    def choose_in_palette():
+        tab.command("apputils:activate-command-palette")
+        tab.page.keyboard.type("memory panel")
+        tab.page.get_by_role("menuitem", name="Show Memory Panel").click()
+
+    tab.run("import sys; sys.modules['nbmem'] = None")
+    choose_in_palette()
+    expect(tab.dock).to_contain_text("It needs a Python kernel that has nbmem installed")
+    tab.run("del sys.modules['nbmem']")
+    choose_in_palette()
+    expect(tab.panel).to_contain_text("No variable holds much yet")
+
+
+def test_a_cells_number_scrolls_to_it_even_after_it_has_run_again(open_tab):
+    tab = started(open_tab)
+    tab.run("if 'big' in globals(): del big  # the cell to find")
+    tab.run("big = np.ones(2**20); few = big[:4]")
+    for _ in range(2):
+        tab.page.get_by_text("the cell to find").click()
+        tab.command("notebook:run-cell")
+    tab.run("#\n" * 100 + "pass")
+    tab.run("pass")
+    cell = tab.page.locator(".jp-Cell", has_text="the cell to find")
+    tab.page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(99)")
+    expect(cell).not_to_be_in_viewport()
+    expect(tab.panel.locator(".nbmem-finding")).to_contain_text("You deleted big in cell 4")
+    tab.panel.locator(".nbmem-finding").get_by_role("link", name="4").click()
+    expect(cell).to_be_in_viewport()
+    tab.panel.locator(".nbmem-cells").get_by_role("link", name="7").press("Enter")
+    expect(cell).not_to_be_in_viewport()
+
+
+def test_names_that_differ_only_at_their_end_can_be_told_apart(open_tab):
+    tab = started(open_tab)
+    name = "validation_activations_of_the_encoder_layer_"
+    tab.run(f"{name}1 = np.ones(2**20); {'x' * 90}2 = np.ones(2**20)")
+    names = tab.panel.locator(".nbmem-name")
+    expect(names).to_have_count(2)
+    for each in names.all():
+        assert each.evaluate("""(name) => {
+            const [text, dock] = [new Range(), name.closest("#nbmem-dock")];
+            text.selectNodeContents(name);
+            return text.getBoundingClientRect().right < dock.getBoundingClientRect().right;
+        }""")
+
+
+def test_the_bars_of_a_simulated_gpu(browser, simulated_environment, tmp_path):
+    server = Server(tmp_path, **simulated_environment, CUDASIM_CAPACITY_MIB="4096")
+    with contextlib.closing(server), browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
+        tab = Tab(context.new_page(), server, "lab")
+        tab.run(f"{START}\nimport torch; mib = lambda n: torch.empty(n * 2**18, device='cuda')")
+        tab.run("kept = mib(256)")
+        tab.run("mib(2048);")
+        tab.run("pass")
+        bar = tab.panel.locator(".nbmem-device", has_text="cuda:0")
+        expect(bar).to_contain_text("256 MiB allocated and 2.2 GiB reserved. Its peak was 2.2 GiB, in cell 3")
+        expect(tab.panel).to_contain_text("cuda:0 allocatednow 256 MiB, top 2.2 GiB")
+        expect(tab.panel).to_contain_text("reserved, dashednow 2.2 GiB")
+        assert (
+            tab.value("[torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved()]")
+            == [2304 * 2**20] * 2
+        )
+        widths = [
+            bar.locator(each).bounding_box()["width"]
+            for each in (".nbmem-bar > .nbmem-part-cached", ".nbmem-bar")
+        ]
+        assert widths[0] / widths[1] == pytest.approx(0.5, abs=0.02)
+        tab.panel.get_by_text("What the parts mean").click()
+        expect(tab.panel.get_by_text("What the driver takes for each process")).to_be_visible()
+
+        with during_cell(tab, tmp_path / "go", "more = mib(512)"):
+            expect(bar).to_contain_text("512 MiB added by this cell")
+            expect(bar).to_contain_text("768 MiB allocated and 2.2 GiB reserved")
+        tab.finish()
+        tab.run("del more")
+        tab.button("Clean up 2.0 GiB cache on cuda:0").click()
+        expect(bar).to_contain_text("256 MiB allocated and 256 MiB reserved")
 
 
 def test_by_keyboard_alone(open_tab):
@@ -168,13 +325,22 @@ def test_by_keyboard_alone(open_tab):
     tab.panel.get_by_label("Filter").focus()
     tab.page.keyboard.type("alp")
     expect(tab.holder("beta")).to_have_count(0)
-    for key in ("Tab", "Tab", "Enter"):
+    tab.run("alpha.sum();")
+    tab.panel.get_by_label("Filter").focus()
+    expect(tab.holder("alpha")).to_contain_text("last used in 3")
+    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
         tab.page.keyboard.press(key)
     expect(tab.holder("alpha")).to_contain_text("is held by")
-    for key in ("Tab", "Space"):
-        tab.page.keyboard.press(key)
-    expect(tab.panel).to_contain_text("Freed 8.0 MiB")
-    assert tab.value("['alpha' in globals(), 'beta' in globals()]") == [False, True]
+    expect(tab.button("Why", tab.holder("alpha"))).to_be_focused()
+    tab.panel.get_by_label("Filter").fill("")
+    tab.button("Free", tab.holder("beta")).press("Space")
+    expect(tab.panel).to_contain_text("Freed 16 MiB")
+    expect(tab.holder("alpha")).to_be_focused()
+    tab.page.keyboard.press("Space")
+    tab.button("Undo").press("Enter")
+    expect(tab.holder("beta")).to_be_visible()
+    expect(tab.panel.locator(".nbmem-top:focus-within")).to_have_count(1)
+    assert tab.value("['alpha' in globals(), 'beta' in globals()]") == [True, True]
 
 
 def test_with_no_dock_the_panel_is_inline(open_tab):

@@ -1,6 +1,7 @@
 """The panel's behaviour, driven through the widget protocol. tests/browser covers the dock."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -130,7 +131,7 @@ def test_a_late_click_cannot_reach_the_row_that_took_its_place(notebook, panel):
 def test_it_holds_nothing_and_says_nothing_while_idle(notebook, panel):
     notebook.run(WATCHED)
     why = panel.click("Show what holds data")
-    panel.expect("is held by data")
+    panel.expect("is held by its name")
     assert notebook.run("del data; print(watch() is None)").stdout == "True\n"
     panel.expect("No variable holds much yet")
     panel.until(lambda: why not in panel.states)
@@ -169,10 +170,87 @@ def test_a_failed_save_shows_in_the_panel_and_offers_a_way_on(notebook, panel):
 
 
 def test_what_a_button_removed_is_not_blamed_on_a_cell(notebook, panel):
+    notebook.run("big = mib(8); few = big[:4]")
+    panel.click("Remove big, with undo")
+    panel.expect("few still holds 8.0 MiB of it")
+    panel.expect("You freed big in the panel")
+
+
+@pytest.mark.parametrize(
+    ("code", "names", "frees"),
+    [
+        ("", ["model", "optimizer"], 4),
+        ("loss = model(torch.ones(512)).sum(); loss.backward()", ["model", "optimizer"], 4),
+        ("plan = torch.optim.lr_scheduler.StepLR(optimizer, 3)", ["model", "optimizer", "plan"], 4),
+        (
+            "net = model; second = torch.optim.SGD(net.parameters())",
+            ["model", "net", "optimizer", "second"],
+            4,
+        ),
+        ("runs = [model]", ["model", "optimizer"], 2),
+        ("pending = model(torch.ones(512)).sum()", ["model", "optimizer"], 2),
+    ],
+)
+def test_a_model_and_what_trains_it_are_shown_and_freed_together(notebook, panel, code, names, frees):
+    notebook.cells(STALE_OPTIMIZER, f"other = nn.Linear(256, 256)\n{code}")
+    panel.find("Remove other")
+    assert panel.text(panel.rows("holder")[0]).strip().startswith(f"{' + '.join(names)}frees {frees}.0 MiB")
+    before = notebook.value("[in_use(), sorted(globals()), model.weight.sum().item()]")
+    panel.click("Remove model")
+    panel.expect(f"Freed {frees}.0 MiB")
+    assert before[0] - notebook.value("in_use()") == pytest.approx(frees * 2**20, abs=2**19)
+    assert sorted(set(before[1]) - set(notebook.value("list(globals())"))) == names
+    panel.click("Undo")
+    panel.expect("Brought back")
+    notebook.run("assert optimizer.param_groups[0]['params'][0] is model.weight")
+    assert notebook.value("model.weight.sum().item()") == before[2]
+
+
+def test_a_model_can_be_kept_without_its_optimizer(notebook, panel):
+    notebook.run(STALE_OPTIMIZER + "plan = torch.optim.lr_scheduler.StepLR(optimizer, 3)")
+    before = notebook.value("in_use()")
+    panel.click("Drop only the optimizer (2.0 MiB)")
+    panel.expect("Freed 2.0 MiB")
+    assert before - notebook.value("in_use()") == pytest.approx(2 * 2**20, abs=2**19)
+    assert notebook.value("[name in globals() for name in ('model', 'optimizer', 'plan')]") == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_model_stays_if_its_optimizer_has_changed_since_the_click(notebook, panel):
     notebook.run(STALE_OPTIMIZER)
-    panel.click("Remove model, with undo")
-    panel.expect("optimizer still holds 2.0 MiB of it")
-    panel.expect("You freed model in the panel")
+    free = panel.find("Remove model and optimizer")
+    with panel.during_cell("optimizer = torch.optim.SGD(model.parameters())"):
+        panel.click(free)
+    panel.expect("optimizer has changed since it was shown")
+    assert notebook.value("'model' in globals()")
+
+
+def test_during_a_cell_the_bar_moves_and_the_rest_is_marked_as_older(notebook, panel):
+    last = notebook.run("data = mib(4)")
+    panel.find("Remove data")
+    with panel.during_cell(first="more = mib(96)"):
+        added = panel.until(lambda: re.search(r"(\d\d+) MiB added by this cell", panel.text()))
+        assert int(added[1]) == pytest.approx(96, abs=8)
+        bar, chart = re.search(r"(?s)RAM(.*?) used.*now (.*?),", panel.text()).groups()
+        assert bar == chart
+        assert f"Holdersfrom before cell {last.count + 1}" in panel.text()
+    panel.find("Remove more")
+    panel.until(lambda: "before" not in panel.text())
+
+
+def test_an_outcome_is_dated_by_the_next_cell_and_goes_with_its_undo(notebook, panel):
+    notebook.run(WATCHED)
+    free = panel.find("Remove data")
+    with panel.during_cell():
+        panel.click(free)
+        notebook.client.execute("pass")
+    panel.until(lambda: re.search(r"Before cell \d+:\nFree data\nFreed 4.0 MiB", panel.text()))
+    notebook.run("%memundo")
+    panel.find("Remove data")
+    assert panel.outcomes() == []
 
 
 def test_the_panel_leaves_the_numbers_on_the_screen_alone(notebook, panel):

@@ -104,7 +104,7 @@ def test_a_click_on_a_row_that_is_about_to_leave_the_page_counts(notebook, panel
         panel.click(why)
         panel.click(free)
     panel.expect(f"✓ Remove {name}")
-    assert f"is held by {name}" in panel.text()
+    assert f"Why {name}\n{name} (" in panel.text()
     assert not defined(notebook, name)
 
 
@@ -240,7 +240,7 @@ def test_each_failed_save_has_its_own_way_on(notebook, panel):
     panel.expect("Freed 2.0 MiB")
 
 
-def test_a_click_clears_old_outcomes_and_dismiss_clears_those_that_it_was_shown_with(notebook, panel):
+def test_a_click_clears_old_outcomes_and_dismiss_clears_its_own(notebook, panel):
     notebook.run("a = mib(4); b = mib(2); c = mib(1)")
     panel.click("Remove a")
     panel.until(lambda: len(panel.rows("holder")) == 2)
@@ -280,7 +280,7 @@ def test_clicks_on_another_thread_each_have_an_outcome(notebook, panel):
     with panel.during_cell("results.append(mib(8))"):
         for button in buttons:
             panel.click(button, subshell=subshell)
-        panel.expect("Queued: Free data, Free results and Free x10")
+        panel.until(lambda: len(panel.rows("queued-click")) == 3)
     data, results, x10 = wait_for_outcomes(panel, 3)
     assert "Freed 4.0 MiB" in data
     assert "now holds 10 MiB" in results
@@ -297,7 +297,7 @@ def test_an_interrupt_stops_the_queued_clicks_and_says_so(notebook, panel, savin
     with panel.during_cell(sleep="await asyncio.sleep"):
         for button in buttons:
             panel.click(button)
-        panel.expect("Queued: Free slow and Free data")
+        panel.expect("Queued: Free data")
         if next_cell:
             notebook.client.execute("ran = True")
     panel.until(saving.exists)
@@ -308,6 +308,21 @@ def test_an_interrupt_stops_the_queued_clicks_and_says_so(notebook, panel, savin
     assert defined(notebook, "slow", "data", "ran") == ["slow", "data", *["ran"] * next_cell]
     panel.click("Remove data")
     panel.expect("Freed 4.0 MiB")
+
+
+def test_a_click_that_the_kernel_has_queued_can_be_cancelled(notebook, panel):
+    if notebook.value("__import__('ipykernel').version_info[0]") < 7:
+        pytest.skip("this ipykernel hands over no click until the cell has ended")
+    notebook.run("a = mib(4); b = mib(2)")
+    buttons = panel.find("Remove a"), panel.find("Remove b")
+    with panel.during_cell(sleep="await asyncio.sleep"):
+        for button in buttons:
+            panel.click(button)
+        panel.expect("Queued: Free b")
+        panel.click("Cancel")
+        panel.until(lambda: "Queued: Free a" not in panel.text())
+    panel.expect("Freed 2.0 MiB")
+    assert defined(notebook, "a", "b") == ["a"]
 
 
 def test_an_interrupt_that_comes_too_late_does_not_deny_the_removal(notebook, panel):

@@ -117,6 +117,9 @@ class Tab:
         self.page, self.server, self.name = page, server, name or server.new_notebook()
         self.dock = page.locator("#nbmem-dock")
         self.panel = self.dock.locator(".nbmem-panel:visible")
+        self.errors = []  # what the page's console has shown
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("console", lambda each: each.type == "error" and self.errors.append(each.text))
         page.set_default_timeout(TIMEOUT * 1000)
         route = "notebooks" if front_end == "notebook" else f"lab/workspaces/{uuid.uuid4().hex}/tree"
         page.goto(server.url(f"{route}/{self.name}"))
@@ -124,6 +127,10 @@ class Tab:
 
     def wait_until_ready(self):
         self.page.wait_for_function(_IS_READY)
+
+    def reload(self):
+        self.command("docmanager:save")
+        self.page.reload()
 
     def command(self, name, **arguments):
         self.page.evaluate(

@@ -95,11 +95,11 @@ class Widgets:
         self.send(self.find(label), {"method": "update", "state": state})
 
     @contextlib.contextmanager
-    def during_cell(self, then="", sleep="time.sleep"):
-        """A cell waits for as long as the block lasts, and then runs `then`."""
+    def during_cell(self, then="", sleep="time.sleep", first=""):
+        """A cell runs `first`, waits for as long as the block lasts, and then runs `then`."""
         running = Path(self.kernel.scratch.name, uuid.uuid4().hex)
         self.kernel.client.execute(
-            f"import asyncio, os, time\nopen({str(running)!r}, 'w').close()\n"
+            f"import asyncio, os, time\n{first}\nopen({str(running)!r}, 'w').close()\n"
             f"while os.path.exists({str(running)!r}): {sleep}(0.02)\n{then}",
             stop_on_error=False,
         )

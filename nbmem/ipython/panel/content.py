@@ -181,7 +181,7 @@ class Content:
             outcome.before = outcome.before or cell
 
     def _outcome(self, outcome: Outcome) -> Box:
-        remove = partial(self.remove_outcomes, lambda each: each is outcome)
+        remove = partial(self.remove_outcomes, lambda each: each.html == outcome.html)
         if outcome.offer is None:
             age = markup.line(f"Before cell {outcome.before}:", "quiet small age") if outcome.before else ""
             inside: list[Part] = [Text(age + outcome.html), self._dismiss_button(outcome, remove)]
