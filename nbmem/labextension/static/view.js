@@ -163,9 +163,13 @@ export class PanelView {
 
 /** Focus what has taken the place of `old`. For a row that is the whole row, so a repeated key frees nothing. */
 function refocus(old, places) {
-  const [parent, position] = places.find(([each]) => each.isConnected && each.children.length);
-  const sameLink = old.dataset.cell && parent.querySelector(`[data-cell="${old.dataset.cell}"]`);
-  const target = old.isConnected ? old : sameLink || parent.children[position] || parent.lastElementChild;
+  const standIns = places.flatMap(([parent, position]) => [
+    parent.querySelector(`[data-cell="${old.dataset.cell}"]`),
+    parent.children[position],
+    parent.lastElementChild,
+  ]);
+  const target = [old, ...standIns].find((each) => each?.offsetHeight);
+  if (!target) return;
   if (target.tabIndex < 0) target.tabIndex = -1;
   target.focus({ preventScroll: true });
 }
