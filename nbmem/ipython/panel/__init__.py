@@ -29,7 +29,6 @@ from nbmem.ipython.panel import widgets
 from nbmem.ipython.panel.content import Content, Offer, Outcome
 from nbmem.ipython.panel.dock import DOCK_TYPE, Dock
 from nbmem.ipython.panel.jobs import Clean, Job, Park, UndoJob, Wake, Why, free, identity
-from nbmem.ipython.panel.parts import Text
 from nbmem.parking.manager import parking
 from nbmem.records import ByName, Curve, Holder, Report
 from nbmem.render import levels
@@ -43,7 +42,6 @@ _REDRAW_INTERVAL = 1.0  # seconds between redraws of the bars and the chart whil
 _RESEND_INTERVAL = 10.0  # seconds; a page that is opened while a cell runs cannot ask for anything
 _MOST_DELAYS = 5  # A library that keeps the event loop busy must not put off a refresh for ever.
 _LATE_CLICK = 10.0  # seconds for which an idle kernel still expects clicks on retired buttons
-_DOCKED = {"note": Text("The panel is in a sidebar. Run <code>%mempanel</code> to show it here.")}
 
 
 class Panel(Watcher):
@@ -243,8 +241,10 @@ class Panel(Watcher):
             self._content.show_top(self._session.store.top, waiting, self._progress)
             queued = self._content.keys_of([*self._queue, *filter(None, [self._running])])
             self._dock.show(self._content.sections, queued)
-            # After a page reload, new widgets would refer to older ones that the page has yet to fetch.
-            self._widgets.show(_DOCKED if self._dock.has_answered else self._content.sections, queued)
+            if self._dock.has_answered:
+                self._widgets.hide()
+            else:
+                self._widgets.show(self._content.sections, queued)
 
     def _run_jobs(self) -> bool:
         """Run the queued jobs. Returns whether there were any."""

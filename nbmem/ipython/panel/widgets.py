@@ -48,6 +48,10 @@ class Widgets:
         self.queued = queued
         self._root.show(Box("panel column", list(sections.values())))
 
+    def hide(self) -> None:
+        """It opens and closes no widget, since a page that has just been reloaded logs an error for each."""
+        self.root._dom_classes = _class_names("docked")
+
     def make(self, cls: type, classes: str = "", **traits: Any) -> Any:
         style = {"style": self._styles[cls]} if cls in self._styles else {}
         widget = cls(layout=self._layout, _dom_classes=_class_names(classes), **style, **traits)

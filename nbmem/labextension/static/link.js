@@ -80,9 +80,11 @@ export class Link {
   }
 
   async catchUp() {
+    const { state } = this;
     const ids = await this.whenFree();
     if (!ids || this.notebook.isDisposed) return;
-    this.switchTo(ids.find((id) => id.startsWith(PANEL_ID_PREFIX)) ?? null);
+    // If a panel has opened or closed meanwhile, that is newer than the reply.
+    if (state === this.state) this.switchTo(ids.find((id) => id.startsWith(PANEL_ID_PREFIX)) ?? null);
     if (!this.view) return;
     this.sendClicks();
     this.greet();
