@@ -75,7 +75,7 @@ class Panel(Watcher):
         self._dock.start_again()
         report = self._refresh()
         cell = self._session.history.cell
-        self._age = f"from earlier in cell {cell}" if cell else ""
+        self._age = f"from partway through cell {cell}" if cell else ""
         # The notebook keeps the static kinds long after this kernel has ended.
         when = f"{datetime.datetime.now():%d %b %Y at %H:%M}"
         date = blocks.Line(f"Memory as it was on {when}. Run `%mempanel` to see it now.", "quiet")
@@ -102,7 +102,7 @@ class Panel(Watcher):
             if self._is_current:  # Otherwise this cell was queued, and the user may not have looked.
                 self._content.remove_read_outcomes()
             self._content.date_outcomes(cell)
-        if cell and "before" not in self._age:
+        if cell and not self._age:
             self._age = f"from before cell {cell}"
         self._generation += 1
         self._is_current = False
