@@ -41,9 +41,10 @@ def merge_rows(snapshot: Snapshot, rows: Sequence[Holder]) -> list[Holder]:
 def remove(snapshot: Snapshot, owners: Collection[Owner]) -> Remedy:
     """The last loss leads to the weights too. It is detached if its backward has run."""
     remedy = remedies.remove_names(snapshot, owners)
-    optimizers = snapshot.optimizers.intersection(map(snapshot.node_of, owners))
-    weights = set[int]().union(*map(snapshot.trained_by, optimizers))
-    remedies.add_graphs(snapshot, remedy, weights, is_safe=True)
+    nodes = set(map(snapshot.node_of, owners))
+    if nodes & snapshot.modules:
+        weights = set[int]().union(*map(snapshot.trained_by, nodes & snapshot.optimizers))
+        remedies.add_graphs(snapshot, remedy, weights, is_safe=True)
     return remedy
 
 

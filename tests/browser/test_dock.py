@@ -223,6 +223,7 @@ def test_a_click_runs_before_a_cell_that_is_run_after_it(open_tab, tmp_path):
         tab.start("print('x14' in globals())")
         expect(tab.button("Cancel")).to_have_count(0)
     assert tab.finish() == "False\n"
+    expect(tab.panel).not_to_contain_text("Queued")
 
 
 @both_front_ends
@@ -332,6 +333,10 @@ def test_by_keyboard_alone(open_tab):
         tab.page.keyboard.press(key)
     expect(tab.holder("alpha")).to_contain_text("is held by")
     expect(tab.button("Why", tab.holder("alpha"))).to_be_focused()
+    tab.button("Dismiss").press("Enter")
+    expect(tab.holder("alpha")).not_to_contain_text("is held by")
+    tab.button("Why", tab.holder("alpha")).press("Enter")
+    expect(tab.holder("alpha")).to_contain_text("is held by")
     tab.panel.get_by_label("Filter").fill("")
     tab.button("Free", tab.holder("beta")).press("Space")
     expect(tab.panel).to_contain_text("Freed 16 MiB")

@@ -201,8 +201,9 @@ class Panel(Watcher):
     def _close_retired(self) -> None:
         if self._is_current:  # Otherwise clicks may be waiting, and the coming refresh plans this again.
             with self._lock:
-                self._widgets.close_retired()
                 self._content.forget_old_buttons()
+                if not self._dock.has_answered:
+                    self._widgets.close_retired()
 
     def _refresh(self) -> Report:
         with self._session.snapshot(Purpose(batches=True)) as snapshot:

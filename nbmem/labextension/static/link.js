@@ -81,11 +81,13 @@ export class Link {
 
   async catchUp() {
     const { state } = this;
+    const sent = state.clicks.filter((click) => click.isSent);
     const ids = await this.whenFree();
     if (!ids || this.notebook.isDisposed) return;
     // If a panel has opened or closed meanwhile, that is newer than the reply.
     if (state === this.state) this.switchTo(ids.find((id) => id.startsWith(PANEL_ID_PREFIX)) ?? null);
     if (!this.view) return;
+    state.clicks = state.clicks.filter((click) => !sent.includes(click));
     this.sendClicks();
     this.greet();
   }
@@ -123,14 +125,15 @@ export class Link {
   }
 
   /** A click stays here until the kernel is free, since one that has been sent cannot be taken back. */
-  async click(button, boxKey) {
-    const { state } = this;
+  click(button, boxKey) {
+    const { state, view } = this;
     if (button.cancels) {
       state.clicks = state.clicks.filter((click) => click.key !== button.cancels);
     } else if (button.closes) {
-      this.view.closed.add(boxKey);
+      view.closed.add(boxKey);
       this.send({ click: button.key });
-    } else if (!this.view.queued.has(button.key)) {
+      this.whenFree().then(() => view.closed.delete(boxKey));
+    } else if (!view.queued.has(button.key)) {
       state.clicks.push({ key: button.key, job: button.job, date: new Date().toISOString() });
       this.whenFree().then((ids) => ids && this.sendClicks());
     }
