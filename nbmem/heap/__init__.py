@@ -95,7 +95,7 @@ class Extent(NamedTuple):
     parts: tuple[int, ...] = ()  # for a batch outside RAM, the address of each member
     mapped: int = 0  # `host.resolve` moves file-backed bytes here from `nbytes`.
     about: bool = False  # The size is an estimate or a measurement, and can change while the buffer lives.
-    pool: str = ""  # who allocated it, if the device's own figures leave it out: `WORKERS`, or a library
+    pool: str = ""  # who allocated it, if not the device's own allocator: `WORKERS`, or a library
     parked: Parked | None = None
 
     @property

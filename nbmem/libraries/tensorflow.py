@@ -101,7 +101,7 @@ class EagerTensorReader(Reader):
 
     def allocations(self, obj: Any) -> Iterator[Allocation]:
         gpu = re.search(r"device:GPU:(\d+)", obj.device)
-        extent = Extent("cpu", no_address(obj), _nbytes(obj), own=True)
+        extent = Extent("cpu", no_address(obj), _nbytes(obj), own=True, pool=_pool_in_ram())
         if gpu:
             extent = extent._replace(device=cuda.device_name("gpu", int(gpu[1])), pool="TensorFlow")
         elif extent.nbytes and obj.dtype.name != "resource":
@@ -114,6 +114,12 @@ class EagerTensorReader(Reader):
 
     def is_opaque(self, obj: Any) -> bool:
         return obj.dtype.name in ("resource", "string") and not _nbytes(obj)
+
+
+def _pool_in_ram() -> str:
+    """With oneDNN, which newer processors get by default, TensorFlow keeps the RAM that it has freed."""
+    has_onednn = loaded("tensorflow.python.util._pywrap_util_port", "IsMklEnabled")
+    return "TensorFlow" if has_onednn and has_onednn() else ""
 
 
 def _nbytes(tensor: Any) -> int:

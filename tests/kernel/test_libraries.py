@@ -210,6 +210,15 @@ def test_an_object_that_its_reader_cannot_read_is_measured(notebook):
     assert row["about"] and row["retained"] == pytest.approx(64 * MIB, rel=0.25)
 
 
+def test_what_tensorflow_keeps_is_not_promised_to_the_system():
+    require("tensorflow")
+    with Kernel(TF_ENABLE_ONEDNN_OPTS="1") as kernel:
+        kernel.cells("%load_ext nbmem", PRELUDE, "import tensorflow as tf", "data = tf.range(25 * 2**20)")
+        returned = freed_by(kernel, "result = nbmem.cleanup('data', undo=False)")
+        assert kernel.value("result.freed['cpu']") == 100 * MIB
+        assert kernel.value("result.predicted_returned['cpu']") == pytest.approx(returned, abs=40 * MIB)
+
+
 def test_a_mapped_dataset_takes_no_ram(notebook):
     notebook.run("datasets.Dataset.from_dict({'a': texts(160_000)}).save_to_disk('saved')")
     notebook.run("data = datasets.load_from_disk('saved')")

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-# Polars' allocator keeps no count that can be read, so it must give freed pages back to the system at once.
-PROMPT_RETURN = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"}
+# Polars' allocator and TensorFlow's pool have no count to read, so they must give memory back at once.
+PROMPT_RETURN = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "TF_ENABLE_ONEDNN_OPTS": "0"}
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 needs_glibc = pytest.mark.skipif(
     sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"),
