@@ -12,7 +12,7 @@ from nbmem.blocks import VERDICT_LABELS, Block, Line, as_html, inline, tag
 from nbmem.records import Cleanup, Explanation, Finding, Holder, Moved, Undo
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
-from nbmem.render.reports import by_device, shortened
+from nbmem.render.reports import by_device
 from nbmem.wording import about, device_name, gpus_first, size
 
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
@@ -62,7 +62,7 @@ def finding(found: Finding) -> str:
 
 
 def finding_details(found: Finding) -> str:
-    paths = (tag("code", "path", escape(shortened(path))) for path in found.paths)
+    paths = (tag("code", "path", escape(path)) for path in report_layouts.finding_paths(found))
     title = "Path and advice" if found.paths else "Advice"
     code = report_layouts.code_below(found)
     below = tag("code", "path fix", escape(code)) if code else ""

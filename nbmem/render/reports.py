@@ -194,7 +194,7 @@ def explanation_tree(why: Explanation) -> Tree:
             top.note = f"dropping it alone frees {amount_in(why, path.frees)}"
     inside: list[Branch] = []
     _add_links(inside, why._inside)
-    return Tree(holders, f"{why._type or _capitalised(why.subject)}: {_whole_amount(why)}", inside)
+    return Tree(holders, f"{why._type or why.subject}: {_whole_amount(why)}", inside)
 
 
 def _add_links(level: list[Branch], links: Sequence[Link]) -> list[Branch]:
