@@ -85,14 +85,13 @@ def make_plan(snapshot: Snapshot, targets: Sequence[Target], stale: bool = False
             _add_finding(plan, snapshot, target)
     removed = [target for target in dict.fromkeys(targets) if isinstance(target, str)]
     removed = [name for name in removed if not _add_if_deleted(plan, snapshot, name)]
-    rows = [row for row in targets if isinstance(row, Holder)]
-    rows = [row for row in rows if all(_is_as_shown(plan, snapshot, each) for each in (row, *row._with))]
-    removed += [name for row in rows for name in row._names]
+    rows = {row: _names_if_as_shown(plan, snapshot, row) for row in targets if isinstance(row, Holder)}
+    removed += [name for found in rows.values() for name in found]
     if removed:
         _add_names(plan, snapshot, removed)
-    for row in rows:
+    for row, found in rows.items():
         if row._with and not snapshot.is_partial:
-            remedy = training.remove(snapshot, [Owner(Kind.NAME, name) for name in row._names])
+            remedy = training.remove(snapshot, [Owner(Kind.NAME, name) for name in found])
             if remedy.detached:
                 plan.add(replace(remedy, removed=[]).action())
     _predict(plan, snapshot, undo)
@@ -176,6 +175,12 @@ def what_is_left(plan: Plan, snapshot: Snapshot) -> list[str]:
         else:
             notes.append(f"{start} {finding.summary} {finding.advice}")
     return [*notes, "`%memreport` lists the others."] if len(findings) > _MOST_LEFT else notes
+
+
+def _names_if_as_shown(plan: Plan, snapshot: Snapshot, row: Holder) -> list[str]:
+    """A model and its optimizers go together or not at all. An earlier click may have taken some of them."""
+    left = [each for each in (row, *row._with) if each.name in snapshot.scope.namespace] or [row]
+    return [each.name for each in left] if all(_is_as_shown(plan, snapshot, each) for each in left) else []
 
 
 def _is_as_shown(plan: Plan, snapshot: Snapshot, row: Holder) -> bool:

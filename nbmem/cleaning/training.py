@@ -41,9 +41,8 @@ def merge_rows(snapshot: Snapshot, rows: Sequence[Holder]) -> list[Holder]:
 def remove(snapshot: Snapshot, owners: Collection[Owner]) -> Remedy:
     """The last loss leads to the weights too. It is detached if its backward has run."""
     remedy = remedies.remove_names(snapshot, owners)
-    nodes = set(map(snapshot.node_of, owners))
-    if nodes & snapshot.modules:
-        weights = set[int]().union(*map(snapshot.trained_by, nodes & snapshot.optimizers))
+    if models := snapshot.modules.intersection(map(snapshot.node_of, owners)):
+        weights = set[int]().union(*map(snapshot.weights, models))
         remedies.add_graphs(snapshot, remedy, weights, is_safe=True)
     return remedy
 
@@ -54,18 +53,23 @@ def _groups(snapshot: Snapshot) -> list[list[Owner]]:
     for owner in snapshot.heap.owners:
         if owner.kind is Kind.NAME:
             variables[snapshot.node_of(owner)].append(owner)
+    weights = {node: snapshot.weights(node) for node in snapshot.modules & variables.keys()}
     groups: list[set[int]] = []
     for optimizer in sorted(snapshot.optimizers & variables.keys()):
         trained = snapshot.trained_by(optimizer)
-        if models := {
-            node for node in snapshot.modules & variables.keys() if snapshot.weights(node) & trained
-        }:
+        partly = {node for node, own in weights.items() if own & trained}
+        # Two experiments on one backbone stay apart, since one model has all of an optimizer's weights.
+        if models := {node for node in partly if trained <= weights[node]} or partly:
             group = {optimizer, *models, *(snapshot.schedulers_of([optimizer]) & variables.keys())}
             overlapping = [each for each in groups if each & group]
             groups = [*(each for each in groups if each not in overlapping), group.union(*overlapping)]
+    # A layer with a name of its own goes with its model, unless several groups use it.
+    for part in weights.keys() - set[int]().union(*groups):
+        users = [each for each in groups if any(weights[part] <= weights.get(node, set()) for node in each)]
+        if weights[part] and len(users) == 1:
+            users[0].add(part)
 
     def rank(node: int) -> tuple[int, bool, int]:
-        weights = len(snapshot.weights(node)) if node in snapshot.modules else 0
-        return -weights, node not in snapshot.optimizers, node
+        return -len(weights.get(node, ())), node not in snapshot.optimizers, node
 
     return [[owner for node in sorted(group, key=rank) for owner in variables[node]] for group in groups]

@@ -49,7 +49,7 @@ def _allocated_and_reserved(name: str, usage: Usage, cells: Iterable[Cell]) -> s
         return text
     raised = (run for run in cells if run.peak.get(name) and run.start[name] + run.peak[name] == usage.peak)
     where = next((f", in cell {run.cell}" for run in raised if run.cell), "")
-    reason = ", and it keeps that much for reuse" if usage.reserved >= usage.peak else ""
+    reason = ", and what it has freed since is still reserved" if usage.reserved >= usage.peak else ""
     return f"{text} Its peak was {size(usage.peak)}{where}{reason}."
 
 

@@ -88,9 +88,15 @@ class CellSampler(Sampler):
     def curve(self, cell: int | None, ended: Cell | None = None) -> Curve:
         """A peak that no sample caught is drawn just before the highest one that was taken."""
         points = list(self._points)
-        peaks = {name: ended.start[name] + peak for name, peak in ended.peak.items()} if ended else {}
-        peaks |= {"cpu": ended._counted.peak} if ended and ended._counted else {}
-        for device, peak in peaks.items():
+        if ended:
+            peaks = {name: ended.start[name] + peak for name, peak in ended.peak.items()}
+        else:
+            before = {name: each.peak for name, each in self._start.items()}
+            peaks = {
+                name: now.peak for name, now in backends.usage().items() if now.peak > before.get(name, 0)
+            }
+        peaks["cpu"] = ended._counted.peak if ended and ended._counted else 0
+        for device, peak in peaks.items() if len(points) > 1 else ():
             highest, at = max((points[at][1].get(device, 0), at) for at in range(1, len(points)))
             if peak > max(highest, points[0][1].get(device, 0)):
                 points.insert(at, ((points[at - 1][0] + points[at][0]) / 2, points[at][1] | {device: peak}))

@@ -200,8 +200,31 @@ def test_clicks_paging_and_a_reload_during_one_cell(open_tab, front_end, tmp_pat
     for name, size in (("x13", "13 MiB"), ("x2", "2.0 MiB"), ("x12", "12 MiB")):
         expect(tab.panel.locator(".nbmem-outcome", has_text=f"Free {name}")).to_contain_text(f"Freed {size}")
     expect(queued).to_have_count(0)
+    if front_end == "lab":  # A second view must not find the cancelled click.
+        tab.command("docmanager:clone")
+        expect(tab.holder("x11")).to_be_visible()
     assert missing(tab) == [2, 12, 13, 14]
     assert widget_errors(tab) == []
+
+
+def test_a_queued_confirmation_can_be_cancelled_and_goes_with_its_notebook(open_tab, tmp_path):
+    tab = started(open_tab)
+    tab.run("rows = (row for row in [np.ones(2**20)])")
+    tab.button("Free", tab.holder("rows")).click()
+    accept = tab.button("Free rows anyway")
+    expect(accept).to_be_visible()
+    with during_cell(tab, tmp_path / "go"):
+        accept.click()
+        expect(tab.panel.get_by_role("status")).to_have_text("Queued: Free rows, with no undo")
+        expect(accept).to_have_count(0)
+        tab.button("Cancel").click()
+        accept.click()
+        tab.command("docmanager:save")
+        tab.command("application:close")
+    tab.command("docmanager:open", path=tab.name)
+    tab.wait_until_ready()
+    expect(accept).to_be_visible()
+    assert tab.value("'rows' in globals()")
 
 
 def test_a_page_that_is_opened_during_a_cell_gets_the_panel(open_tab, server, tmp_path):
@@ -294,28 +317,25 @@ def test_the_bars_of_a_simulated_gpu(browser, simulated_environment, tmp_path):
         tab.run("kept = mib(256)")
         tab.run("mib(2048);")
         tab.run("pass")
+        expect(tab.panel.locator(".nbmem-cells")).to_have_text("1234")
+        expect(tab.panel).to_contain_text("Time between cells is left out")
         bar = tab.panel.locator(".nbmem-device", has_text="cuda:0")
         expect(bar).to_contain_text("256 MiB allocated and 2.2 GiB reserved. Its peak was 2.2 GiB, in cell 3")
         expect(tab.panel).to_contain_text("cuda:0 allocatednow 256 MiB, top 2.2 GiB")
         expect(tab.panel).to_contain_text("reserved, dashednow 2.2 GiB")
-        assert (
-            tab.value("[torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved()]")
-            == [2304 * 2**20] * 2
-        )
-        widths = [
-            bar.locator(each).bounding_box()["width"]
-            for each in (".nbmem-bar > .nbmem-part-cached", ".nbmem-bar")
-        ]
-        assert widths[0] / widths[1] == pytest.approx(0.5, abs=0.02)
+        share = "bar => bar.querySelector('.nbmem-part-cached').offsetWidth / bar.offsetWidth"
+        assert bar.evaluate(share) == pytest.approx(0.5, abs=0.02)
         tab.panel.get_by_text("What the parts mean").click()
         expect(tab.panel.get_by_text("What the driver takes for each process")).to_be_visible()
+        counters = tab.value("[torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved()]")
+        assert counters == [2304 * 2**20] * 2
 
-        with during_cell(tab, tmp_path / "go", "more = mib(512)"):
+        with during_cell(tab, tmp_path / "go", "mib(3072); more = mib(512)"):
             expect(bar).to_contain_text("512 MiB added by this cell")
-            expect(bar).to_contain_text("768 MiB allocated and 2.2 GiB reserved")
+            expect(tab.panel).to_contain_text("allocatednow 768 MiB, top 3.2 GiB")
         tab.finish()
         tab.run("del more")
-        tab.button("Clean up 2.0 GiB cache on cuda:0").click()
+        tab.button("Clean up 3.0 GiB cache on cuda:0").click()
         expect(bar).to_contain_text("256 MiB allocated and 256 MiB reserved")
 
 

@@ -48,6 +48,14 @@ def test_fragmentation_names_what_pins_it(notebook):
     assert "no automatic fix" in notebook.run("%memreport\n%memclean 1", raises=True).error
 
 
+def test_fragmentation_counts_every_mostly_empty_segment(notebook):
+    notebook.run("scores = [mib(2) for _ in range(100)][::10]; torch.cuda.empty_cache()")
+    (finding,) = (each for each in notebook.report()["findings"] if each["device"] == "cuda:0")
+    stuck = notebook.value("torch.cuda.memory_reserved() - torch.cuda.memory_allocated()")
+    assert finding["bytes"] == stuck == 180 * MIB
+    assert "10 mostly empty segments" in finding["summary"]
+
+
 def test_workspaces_raw_blocks_and_dlpack_views(start):
     kernel = start(TORCH_CUBLAS_WORKSPACE_CACHE="1")  # torch 2.16 keeps workspaces only when asked to
     kernel.run("""

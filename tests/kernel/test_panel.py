@@ -219,6 +219,29 @@ def test_a_model_can_be_kept_without_its_optimizer(notebook, panel):
     ]
 
 
+def test_two_models_on_one_backbone_can_be_freed_apart(notebook, panel):
+    notebook.run("""
+        backbone = nn.Linear(512, 512, bias=False).requires_grad_(False)
+        old, new = (nn.Sequential(backbone, nn.Linear(512, 1024, bias=False)) for _ in range(2))
+        old_optimizer, new_optimizer = (torch.optim.Adam(each.parameters()) for each in (old, new))
+        head = old[1]; watch = weakref.ref(head.weight.untyped_storage())
+    """)
+    panel.find("Remove new and new_optimizer,")
+    panel.click("Remove old, head and old_optimizer,")
+    panel.expect("Freed 2.0 MiB")
+    assert notebook.value("[watch() is None, new[0] is backbone]") == [True, True]
+
+
+def test_a_model_can_be_freed_after_a_queued_click_took_its_optimizer(notebook, panel):
+    notebook.run(STALE_OPTIMIZER + "watch = weakref.ref(model.weight.untyped_storage())")
+    buttons = panel.find("Drop only"), panel.find("Remove model and optimizer")
+    with panel.during_cell():
+        for button in buttons:
+            panel.click(button)
+    panel.expect("✓ Remove model")
+    assert notebook.value("watch() is None")
+
+
 def test_a_model_stays_if_its_optimizer_has_changed_since_the_click(notebook, panel):
     notebook.run(STALE_OPTIMIZER)
     free = panel.find("Remove model and optimizer")
@@ -226,6 +249,7 @@ def test_a_model_stays_if_its_optimizer_has_changed_since_the_click(notebook, pa
         panel.click(free)
     panel.expect("optimizer has changed since it was shown")
     assert notebook.value("'model' in globals()")
+    panel.until(lambda: panel.outcomes()[0].startswith("Before cell"))
 
 
 def test_during_a_cell_the_bar_moves_and_the_rest_is_marked_as_older(notebook, panel):

@@ -17,7 +17,7 @@ _EMPTY_CACHE = "import torch; torch.cuda.empty_cache()"
 DEFAULT_POOL = (0, 0)
 ROUNDING = 512  # The allocator rounds each request up to a multiple of this.
 _PAGE_SIZES = {"small": 2 * MIB, "large": 20 * MIB}
-_MOST_SEGMENTS, _MOST_BLOCKS = 5, 20  # in a finding about fragmentation
+_MOST_BLOCKS = 20  # the paths in a finding about fragmentation
 
 
 class Block(NamedTuple):
@@ -119,7 +119,7 @@ class Allocator:
             yield cache_finding(
                 "cuda-cache", device.name, device.cached, summary, advice, label, _EMPTY_CACHE
             )
-        emptiest = self.emptiest()[:_MOST_SEGMENTS]
+        emptiest = self.emptiest()
         if (stuck := sum(nbytes for nbytes, _ in emptiest)) < max(threshold, thresholds.NOTICEABLE_CACHE):
             return
         pinning = [block for _, each in emptiest for block in sorted(each.blocks, key=lambda b: -b.size)]

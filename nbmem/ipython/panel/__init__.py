@@ -328,8 +328,8 @@ class Panel(Watcher):
 
     def _offer_as_it_is_now(self, old: Holder) -> Offer | None:
         self._refresh()
-        for holder in self._report.holders:
-            if identity(holder) == identity(old) and holder._binding:
+        for holder in (each for row in self._report.holders for each in (row, row._training)):
+            if holder and identity(holder) == identity(old) and holder._binding:
                 job = free(holder)
                 return Offer(f"{job.label} ({wording.size(holder.retained)})", job)
         return None
@@ -366,7 +366,8 @@ class Panel(Watcher):
 
 def _offer_without_undo(job: Job, error: Exception) -> Offer | None:
     if isinstance(error, CannotSave) and isinstance(job, Clean):
-        return Offer(f"{job.label} anyway. This cannot be undone.", replace(job, undo=False))
+        for_good = replace(job, label=f"{job.label}, with no undo", undo=False)
+        return Offer(f"{job.label} anyway. This cannot be undone.", for_good)
     return None
 
 

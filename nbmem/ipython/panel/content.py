@@ -182,10 +182,10 @@ class Content:
 
     def _outcome(self, outcome: Outcome) -> Box:
         remove = partial(self.remove_outcomes, lambda each: each.html == outcome.html)
+        age = markup.line(f"Before cell {outcome.before}:", "quiet small age") if outcome.before else ""
+        text = Text(age + outcome.html)
         if outcome.offer is None:
-            age = markup.line(f"Before cell {outcome.before}:", "quiet small age") if outcome.before else ""
-            inside: list[Part] = [Text(age + outcome.html), self._dismiss_button(outcome, remove)]
-            return Box("outcome column", inside, self._key(outcome))
+            return Box("outcome column", [text, self._dismiss_button(outcome, remove)], self._key(outcome))
         label, job = outcome.offer
 
         def accept() -> None:
@@ -196,7 +196,7 @@ class Content:
             self._button(outcome, label, accept, classes="armed", job=job.label),
             self._button(outcome, "Cancel", remove, closes=True),
         ]
-        return Box("outcome column", [Text(outcome.html), Box("buttons", buttons)], self._key(outcome))
+        return Box("outcome column", [text, Box("buttons", buttons)], self._key(outcome))
 
     def _finding(self, finding: Finding) -> Box:
         buttons = [self._action_button(finding._choose(at)) for at in range(len(finding.actions))]

@@ -47,6 +47,7 @@
     add(notebook, link) {
       this.links.set(notebook, link);
       notebook.disposed.connect(() => {
+        link.state.clicks = []; // They must not run whenever the notebook is next opened.
         link.save();
         this.links.delete(notebook);
         this.follow();

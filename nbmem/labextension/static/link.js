@@ -39,6 +39,7 @@ export class Link {
   connect() {
     this.storageKey = this.kernel && `nbmem:${this.kernel.id}`;
     this.open(JSON.parse(sessionStorage.getItem(this.storageKey)) ?? newState());
+    sessionStorage.removeItem(this.storageKey); // Otherwise another view would repeat its clicks.
     this.kernel?.anyMessage.connect((_, { msg, direction }) => {
       if (direction === "send" && msg.metadata.cellId) this.requests.set(msg.header.msg_id, msg.metadata.cellId);
     });
@@ -51,12 +52,11 @@ export class Link {
     try {
       sessionStorage.setItem(this.storageKey, JSON.stringify(this.state));
     } catch {
-      sessionStorage.removeItem(this.storageKey); // It is too large, and an older one would mislead.
+      // It is too large, so the panel has to wait for the kernel's next message.
     }
   }
 
   forget() {
-    sessionStorage.removeItem(this.storageKey);
     this.requests.clear();
     this.open(newState());
   }
@@ -117,9 +117,14 @@ export class Link {
   draw() {
     if (!this.view) return;
     const { sections, queued, clicks } = this.state;
-    const top = structuredClone(sections.top);
-    const notices = clicks.filter((click) => !queued.includes(click.key)).map(notice);
-    top?.children?.find((part) => part.classes.includes("waiting")).children.push(...notices);
+    const top = sections.top?.children && structuredClone(sections.top);
+    if (top) {
+      const inTop = (name) => top.children.find((part) => part.classes.includes(name));
+      inTop("waiting").children.push(...clicks.filter((click) => !queued.includes(click.key)).map(notice));
+      // A question is hidden once its answer is queued, since its own Cancel would not take that back.
+      const outcomes = inTop("outcomes");
+      outcomes.children = outcomes.children.filter((box) => !clicks.some((click) => click.boxKey === box.key));
+    }
     this.view.queued = new Set([...queued, ...clicks.map((click) => click.key)]);
     this.view.show(Object.values(top ? { ...sections, top } : sections));
   }
@@ -134,7 +139,7 @@ export class Link {
       this.send({ click: button.key });
       this.whenFree().then(() => view.closed.delete(boxKey));
     } else if (!view.queued.has(button.key)) {
-      state.clicks.push({ key: button.key, job: button.job, date: new Date().toISOString() });
+      state.clicks.push({ key: button.key, job: button.job, boxKey, date: new Date().toISOString() });
       this.whenFree().then((ids) => ids && this.sendClicks());
     }
     this.draw();
