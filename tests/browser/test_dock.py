@@ -10,6 +10,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 both_front_ends = pytest.mark.parametrize("front_end", ["lab", "notebook"])
 START = "%load_ext nbmem\n%mempanel\nimport numpy as np, os, time, weakref"
 WAIT_FOR = "while not os.path.exists({!r}): time.sleep(0.05)"
+NOT_A_DOUBLE_CLICK = 600  # milliseconds
 TWO_PAGES = "globals().update({f'x{n}': np.ones(n * 2**17) for n in range(1, 15)})"
 
 
@@ -178,6 +179,7 @@ def test_clicks_paging_and_a_reload_during_one_cell(open_tab, front_end, tmp_pat
     expect(tab.panel).to_contain_text("1 to 10 of 13")
     expect(tab.panel.locator(".nbmem-outcome")).to_have_count(1)
 
+    tab.page.wait_for_timeout(NOT_A_DOUBLE_CLICK)
     names, queued = tab.panel.locator(".nbmem-name"), tab.panel.locator(".nbmem-queued-click")
     with during_cell(tab, tmp_path / "go"):
         tab.button("Free", tab.holder("x13")).click()
@@ -362,6 +364,7 @@ def test_by_keyboard_alone(open_tab):
     expect(tab.panel).to_contain_text("Freed 16 MiB")
     expect(tab.holder("alpha")).to_be_focused()
     tab.page.keyboard.press("Space")
+    tab.page.wait_for_timeout(NOT_A_DOUBLE_CLICK)
     tab.button("Undo").press("Enter")
     expect(tab.holder("beta")).to_be_visible()
     expect(tab.panel.locator(".nbmem-top:focus-within")).to_have_count(1)

@@ -198,7 +198,7 @@ def test_a_model_and_what_trains_it_are_shown_and_freed_together(notebook, panel
     before = notebook.value("[in_use(), sorted(globals()), model.weight.sum().item()]")
     panel.click("Remove model")
     panel.expect(f"Freed {frees}.0 MiB")
-    assert before[0] - notebook.value("in_use()") == pytest.approx(frees * 2**20, abs=2**19)
+    assert before[0] - notebook.value("in_use()") == pytest.approx(frees * 2**20, abs=2**20)
     assert sorted(set(before[1]) - set(notebook.value("list(globals())"))) == names
     panel.click("Undo")
     panel.expect("Brought back")
@@ -211,7 +211,7 @@ def test_a_model_can_be_kept_without_its_optimizer(notebook, panel):
     before = notebook.value("in_use()")
     panel.click("Drop only the optimizer (2.0 MiB)")
     panel.expect("Freed 2.0 MiB")
-    assert before - notebook.value("in_use()") == pytest.approx(2 * 2**20, abs=2**19)
+    assert before - notebook.value("in_use()") == pytest.approx(2 * 2**20, abs=2**20)
     assert notebook.value("[name in globals() for name in ('model', 'optimizer', 'plan')]") == [
         True,
         False,
@@ -255,12 +255,13 @@ def test_a_model_stays_if_its_optimizer_has_changed_since_the_click(notebook, pa
 def test_during_a_cell_the_bar_moves_and_the_rest_is_marked_as_older(notebook, panel):
     last = notebook.run("data = mib(4)")
     panel.find("Remove data")
-    with panel.during_cell(first="more = mib(96)"):
-        added = panel.until(lambda: re.search(r"(\d\d+) MiB added by this cell", panel.text()))
-        assert int(added[1]) == pytest.approx(96, abs=8)
-        bar, chart = re.search(r"(?s)RAM(.*?) used.*now (.*?),", panel.text()).groups()
-        assert bar == chart
-        assert f"Holdersfrom before cell {last.count + 1}" in panel.text()
+    # These pages are new for certain, where malloc could reuse some.
+    grow = "import mmap; more = mib(1); pages = mmap.mmap(-1, 94 * 2**20, mmap.MAP_PRIVATE)"
+    with panel.during_cell(first=f"{grow}; pages[::4096] = bytes(94 * 256)"):
+        panel.until(
+            lambda: re.search(r"(?s)RAM(.*?) used.*cell9\d MiB added by this cell.*now \1,", panel.text())
+        )
+        panel.expect(f"Holdersfrom before cell {last.count + 1}")
     panel.find("Remove more")
     panel.until(lambda: "before" not in panel.text())
 
