@@ -244,9 +244,8 @@ class Holder(Record):
     at_least: bool = False
     about: bool = field(default=False, kw_only=True)  # Its sizes are estimates.
     parked: str | None = field(default=None, kw_only=True)  # "ram" or "disk", if some of it is parked
-    _parked_sizes: tuple[tuple[str, int], ...] = field(
-        default=(), metadata=DISPLAY_ONLY, kw_only=True
-    )  # by place
+    # The bytes that are parked in each place, such as "on disk".
+    _parked_sizes: tuple[tuple[str, int], ...] = field(default=(), metadata=DISPLAY_ONLY, kw_only=True)
     _is_parkable: bool = field(default=False, metadata=DISPLAY_ONLY, kw_only=True)
     _made_in: str = field(default="", metadata=DISPLAY_ONLY)
     _mapped: int = field(default=0, metadata=DISPLAY_ONLY)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from nbmem.errors import NbmemError
 
@@ -93,6 +93,13 @@ def code(words: Iterable[str]) -> str:
 
 def device_name(device: str) -> str:
     return "RAM" if device == "cpu" else device
+
+
+def where_on(device: str, among: Collection[str]) -> str:
+    """' in RAM' or ' on gpu:0', to follow a size. It is empty if RAM is the only device."""
+    if device != "cpu":
+        return f" on {device}"
+    return " in RAM" if len(among) > 1 else ""
 
 
 def gpus_first(devices: Iterable[str]) -> list[str]:

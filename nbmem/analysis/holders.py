@@ -66,12 +66,13 @@ def joint_rows(snapshot: Snapshot, owners: Sequence[Owner], freed: set[int]) -> 
     buffers = {node for owner in owners for node in snapshot.buffers_by_owner[owner]}
     rows = _rows(snapshot, 0, {node: heap.buffers[node].nbytes for node in buffers}, lambda mask: [owners[0]])
     others = tuple(each.name for each in heap.owners_of(buffers - freed) if each not in owners)
-    retained = heap.sizes(buffers & freed)
-    return [
-        replace(row, retained=retained[row.device], _shared_with=others[:8] if is_shared else ())
-        for row in rows
-        for is_shared in [(row.reachable - retained[row.device]) * _MINOR_PART > row.reachable]
-    ]
+    retained, joint = heap.sizes(buffers & freed), []
+    for row in rows:
+        is_shared = (row.reachable - retained[row.device]) * _MINOR_PART > row.reachable
+        joint.append(
+            replace(row, retained=retained[row.device], _shared_with=others[:8] if is_shared else ())
+        )
+    return joint
 
 
 def _with_estimates(snapshot: Snapshot, rows: list[Holder]) -> list[Holder]:

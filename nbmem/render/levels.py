@@ -99,11 +99,11 @@ def _swatch(part: Part) -> str:
 def bar_html(shown: Bar) -> str:
     bar, verdict, notes = shown
     name, _, amount = bar.title.partition("  ")
-    segments, legend = [], []
+    segments, legend, named = [], [], legend_of(bar)
     for part in bar.parts:
         text, width = f"{size(part.nbytes)} {part.label}", f"width:{100 * part.nbytes / bar.total:.2f}%"
         segments.append(tag("div", _swatch(part), style=width, title=f"{text}. {part.meaning}".strip()))
-        if part in legend_of(bar):
+        if part in named:
             legend.append(tag("span", "", tag("i", _swatch(part)), escape(text), title=part.meaning))
     return tag(
         "div",

@@ -12,8 +12,7 @@ from nbmem.blocks import VERDICT_LABELS, Block, Line, as_html, inline, tag
 from nbmem.records import Cleanup, Explanation, Finding, Holder, Moved, Undo
 from nbmem.render import reports as report_layouts
 from nbmem.render import runs as run_layouts
-from nbmem.render.reports import by_device
-from nbmem.wording import about, device_name, gpus_first, size
+from nbmem.wording import about, by_device, device_name, gpus_first, size
 
 NOTHING_IS_SAFE = "Nothing can be freed without your choosing it."
 _CELLS = re.compile(r"(<code.*?</code>|<[^>]*>)|\b[Cc]ell \d+|\b[Cc]ells \d+(?:(?:, | and | to |-)\d+)+")
@@ -45,13 +44,12 @@ def clean_up_label(frees: Mapping[str, int], safe: Iterable[Finding]) -> str:
     cached: Counter[str] = Counter()
     for each in safe:
         cached[each.device] += each.bytes * (each.verdict == "cache")
-    amounts = {}
-    for name in gpus_first([*frees, *+cached]):
+    devices, amounts = gpus_first([*frees, *+cached]), []
+    for name in devices:
         figures = [size(frees[name])] if frees.get(name) else []
-        amounts[name] = " + ".join(figures + ([f"{size(cached[name])} cache"] if cached[name] else []))
-    places = {name: " in RAM" if name == "cpu" else f" on {name}" for name in amounts}
-    texts = (text + places[name] * (list(amounts) != ["cpu"]) for name, text in amounts.items())
-    return f"Clean up {', '.join(texts)}".strip()
+        figures += [f"{size(cached[name])} cache"] if cached[name] else []
+        amounts.append(" + ".join(figures) + wording.where_on(name, devices))
+    return f"Clean up {', '.join(amounts)}".strip()
 
 
 def finding(found: Finding) -> str:

@@ -28,8 +28,7 @@ from nbmem.records import (
 )
 from nbmem.render import neighbors
 from nbmem.render.devices import device_blocks, unexplained
-from nbmem.wording import about, gpus_first, size
-from nbmem.wording import by_device as by_device
+from nbmem.wording import about, by_device, gpus_first, size
 
 _OPEN_FINDINGS = 4
 MOST_ROWS = 24

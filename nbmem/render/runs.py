@@ -153,12 +153,11 @@ def _repeat_blocks(repeats: Repeats | None) -> list[Block]:
         after = {0: "from the start", 1: "after the first run"}.get(repeats.steady_after or 0)
         answer = f"It is steady {after or f'after run {repeats.steady_after}'}."
     blocks: list[Block] = [Line(answer, "heading")]
-    devices = gpus_first(device for run in repeats.kept for device, nbytes in run.items() if nbytes) or [
-        "cpu"
-    ]
+    changed = (device for run in repeats.kept for device, nbytes in run.items() if nbytes)
+    devices = gpus_first(changed) or ["cpu"]
     for device in devices:
         kept = ", ".join(wording.change(run.get(device, 0)) for run in repeats.kept[:20])
-        where = "" if devices == ["cpu"] else " in RAM" if device == "cpu" else f" on {device}"
+        where = wording.where_on(device, devices)
         blocks.append(Line(f"Kept{where} by each of {len(repeats.kept)} runs: {kept}", "quiet"))
     return blocks
 

@@ -242,7 +242,7 @@ class Content:
         self.sections["holders"] = Pages([self._holder(row) for row in rows], 10, words, orders)
 
     def _holder(self, row: Holder) -> Box:
-        name, what = row.name, (version(row), row)
+        name = row.name
         why = Why(f"Why {name}", row)
         buttons = [self._job_button(identity(row), "Why", why, tooltip=f"Show what holds {name}")]
         if row._binding and (row.parked or row._is_parkable):
@@ -255,7 +255,7 @@ class Content:
             label = f"Drop only the optimizer ({wording.size(row._training.retained)})"
             inside.append(Box("buttons alone", [self._free_button(row._training, label)]))
         if row in self._answers:
-            close = self._dismiss_button(what, lambda: self._close_answer(row))
+            close = self._dismiss_button((version(row), row), lambda: self._close_answer(row))
             inside.append(Box("answer", [Text(self._answers[row]), close], self._key(self._answers[row])))
         return Box("holder column", inside, self._key(identity(row)))
 
