@@ -8,7 +8,6 @@ count has the workers too, but not the pages of files. Every level that is displ
 from __future__ import annotations
 
 import mmap
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,16 +15,14 @@ from functools import cached_property
 import psutil
 
 from nbmem import thresholds
-from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Share, Usage, amount_in, cache_finding
-from nbmem.devices.host import malloc, pools, process
+from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Share, Usage, cache_finding
+from nbmem.devices.host import malloc, oom_errors, pools, process
 from nbmem.devices.host.limits import tightest_limit
 from nbmem.devices.host.workers import added_ram, latest_estimate
-from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
-from nbmem.heap import Extent, safe_access
+from nbmem.heap import Extent
 from nbmem.records import ByName, Device, Finding
 from nbmem.wording import MIB
 
-_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 _SMALL_OBJECT = 56  # A typical size. Python keeps small objects outside malloc, and only tells their count.
 _LARGE_BUFFER = MIB  # Asking the system about each smaller buffer would take too long.
 
@@ -63,14 +60,7 @@ class Host(Backend):
         malloc.trim()
 
     def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
-        if safe_access.is_a(error, (MemoryGuardError, MemoryGuardInterrupt)):
-            return FailedAllocation("cpu", is_guard_stop=True)
-        if safe_access.is_a(error, MemoryError):
-            is_numpys = safe_access.class_module(type(error)).startswith("numpy.")
-            return FailedAllocation("cpu", getattr(error, "_total_size", None) if is_numpys else None)
-        if safe_access.is_a(error, RuntimeError) and _OUT_OF_MEMORY.search(text):
-            return FailedAllocation("cpu", amount_in(text, "tried to allocate {}"))
-        return None
+        return oom_errors.parse(error, text)
 
 
 class HostLedger(Ledger):

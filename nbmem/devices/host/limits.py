@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from nbmem.devices.host import process
-from nbmem.devices.host.process import parse_figures, read_small_file, sum_figures
+from nbmem.devices.host.process import read_small_file, sum_figures
 from nbmem.devices.host.workers import Workers
 from nbmem.settings import Nbmem
 from nbmem.wording import MIB, parse_limit
@@ -65,7 +65,7 @@ class Ram:
         setting = self._settings.guard
         whole = tightest_limit() if "%" in setting else 0
         chosen = None if setting in ("on", "off") else parse_limit(setting, whole)
-        available, total, free_swap, swap = _machine(self._meminfo)
+        available, total, free_swap, swap = process.machine_memory(self._meminfo)
         found = [Limit("this machine's memory", total + swap - available - free_swap, total + swap)]
         for group in self._groups:
             if figures := group.usage_and_limit(free_swap):
@@ -80,16 +80,6 @@ class Ram:
     def kills_so_far(self) -> dict[str, int]:
         """How many processes Linux has killed for memory, in each cgroup that has a limit."""
         return {str(group.folder): group.kills() for group in self._groups}
-
-
-def _machine(meminfo: Path) -> tuple[int, int, int, int]:
-    names = "MemAvailable", "MemTotal", "SwapFree", "SwapTotal"
-    available, total, free_swap, swap = parse_figures(read_small_file(meminfo), *names)
-    if available is not None and total is not None:
-        return available, total, free_swap or 0, swap or 0
-    # macOS and Windows add swap as it is needed, so its present size is no limit. Allow as much as RAM.
-    memory, swapped = psutil.virtual_memory(), psutil.swap_memory()
-    return memory.available, memory.total, swapped.free + memory.total, swapped.total + memory.total
 
 
 def tightest_limit() -> int:

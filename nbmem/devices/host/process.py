@@ -103,6 +103,17 @@ def highest_resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
 
 
+def machine_memory(meminfo: Path) -> tuple[int, int, int, int]:
+    """The RAM that is available, all RAM, free swap and all swap."""
+    names = "MemAvailable", "MemTotal", "SwapFree", "SwapTotal"
+    available, total, free_swap, swap = parse_figures(read_small_file(meminfo), *names)
+    if available is not None and total is not None:
+        return available, total, free_swap or 0, swap or 0
+    # macOS and Windows add swap as it is needed, so its present size is no limit. Allow as much as RAM.
+    memory, swapped = psutil.virtual_memory(), psutil.swap_memory()
+    return memory.available, memory.total, swapped.free + memory.total, swapped.total + memory.total
+
+
 def advised_limit() -> int | None:
     """The limit that JupyterHub announces, which may not be enforced."""
     with contextlib.suppress(KeyError, NbmemError):
