@@ -11,11 +11,16 @@ from nbmem import thresholds, wording
 from nbmem.analysis import Snapshot
 from nbmem.devices import registry as backends
 from nbmem.devices.host import malloc, pools, process
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.heap import Kind, safe_access
 from nbmem.history import RamChange
 from nbmem.wording import size
 
 _MINOR_CELL = 20  # A cell with under 1/20 of the growth is not worth listing.
+_WITH_MEMRAY = (
+    "To trace such memory to its lines, use memray: `%load_ext memray`, then `%%memray_flamegraph`."
+)
+_WITHOUT_MEMRAY = "To trace such memory to its lines, run that code under `%%memtrack --lines`."
 
 
 class _Levels(NamedTuple):
@@ -77,9 +82,11 @@ def _read_levels(in_buffers: int, cell_seconds: float) -> _Levels:
     anonymous, in_use = process.anonymous(), None
     if malloc.is_quick_after(cell_seconds):
         in_arenas = pools.free_in_pythons_arenas() or 0
-        written = anonymous - (malloc.cached() or 0) - in_arenas - pools.free_in_arrows_pool()
+        # Windows counts memory before it is written, and also counts what is reserved to back a GPU's.
+        written = min(anonymous, SYSTEM.resident() + (SYSTEM.swapped() or 0))
+        written = written - (malloc.cached() or 0) - in_arenas - pools.free_in_arrows_pool()
         # Arrow reserves its address space a GiB at a time, so that shows nothing of what it uses.
-        reserved = process.writable_address_space() or anonymous
+        reserved = process.writable_address_space()
         in_use = written, reserved - malloc.kept() - in_arenas + pools.used_in_arrows_pool()
     return _Levels(anonymous, in_use, in_buffers, len(sys.modules), len(backends.usage()))
 
@@ -93,9 +100,9 @@ def notes(snapshot: Snapshot, unattributed: int, only: Collection[int | None] | 
     if total >= least:
         cells = [cell for cell, nbytes in by_cell.items() if _MINOR_CELL * nbytes >= total] or list(by_cell)
         where = f"cell{'s' if len(cells) > 1 else ''} {wording.listing(map(str, cells))}"
+        advice = _WITH_MEMRAY if SYSTEM.has_memray else _WITHOUT_MEMRAY
         found.append(
-            f"RAM grew by {size(total)} in {where}, and nothing that nbmem can see explains it. "
-            "To trace such memory to its lines, use memray: `%load_ext memray`, then `%%memray_flamegraph`."
+            f"RAM grew by {size(total)} in {where}, and nothing that nbmem can see explains it. {advice}"
         )
     if only is None and unattributed >= least:
         above = snapshot.heap.above(snapshot.unmeasured)

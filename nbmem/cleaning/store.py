@@ -29,6 +29,7 @@ from nbmem.cleaning.plan import KEPT_FOR_UNDO, Plan, is_for_earlier_undo
 from nbmem.cleaning.saving import Loader, Saver
 from nbmem.cleaning.selection import Selection
 from nbmem.devices.host import process
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.errors import CannotSave, NbmemError, brief, suggestion, uninterrupted
 from nbmem.heap import Entry, Kind, Owner
 from nbmem.heap.slots import Slot
@@ -42,6 +43,7 @@ ShowProgress = Callable[[str | None], None]  # It gets a line of text, or None w
 _LONG_ENOUGH_FOR_A_BAR = 256 * MIB
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs")
 _FOLDER_NAME = r"undo-(?P<host>.*)-(?P<pid>\d+)-[^-]+"
+_MARKER = ".nbmem"  # This file shows that a folder is nbmem's, and says when its process started.
 _VARIABLE = re.compile(r"Out\[\d+\]|[^\W\d]\w*")  # at the start of a path
 _ABANDONED_AFTER = 14 * 24 * 3600  # Another host's processes cannot be seen, so its folders go by age.
 
@@ -189,7 +191,10 @@ class UndoStore:
         self._check_limit(expected, snapshot.settings)
         folder = self.folder_with_room(expected, snapshot.settings)
         for suffix in (".objects", ".data"):
-            saved.files.append(tempfile.NamedTemporaryFile(dir=folder, suffix=suffix, delete=False))  # noqa: SIM115
+            file: IO[bytes] = tempfile.NamedTemporaryFile(  # noqa: SIM115
+                dir=folder, suffix=suffix, delete=SYSTEM.deletes_on_close
+            )
+            saved.files.append(file)
         selection = Selection(snapshot, plan.dying)
         with progress_bar("Saving for undo", expected, progress) as advance:
             saver = Saver(saved.files[0], DataFile(saved.files[1], advance), snapshot, selection)
@@ -341,9 +346,7 @@ def _put_back(restore: Restore, namespace: dict[str, Any]) -> str | None:
 
 
 def _places(chosen: str) -> list[Path]:
-    usual = [str(process.cache_folder()), tempfile.gettempdir()]
-    if os.name == "posix":
-        usual.append("/var/tmp")
+    usual = [str(process.cache_folder()), tempfile.gettempdir(), *SYSTEM.spare_folders]
     return [Path(os.path.expanduser(place)) for place in ([chosen] if chosen else usual)]
 
 
@@ -357,10 +360,11 @@ def create_folder(chosen: str) -> Path:
         try:
             place.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=prefix, dir=place.resolve()))
+            (folder / _MARKER).touch(0o600)
+            (folder / _MARKER).write_text(str(process.started() or ""), encoding="ascii")
         except OSError as error:
             problems.append(f"{place}: {error.strerror}")
             continue
-        (folder / ".nbmem").touch(0o600)
         atexit.register(_remove_own, folder, os.getpid())
         remove_abandoned_folders(chosen)
         return folder
@@ -370,24 +374,39 @@ def create_folder(chosen: str) -> Path:
 
 def is_in_ram(path: Path) -> bool:
     real = path.resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    try:
+        mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
+    except (OSError, RuntimeError):  # The list is unknown, and most folders are on a disk.
+        return False
     return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _IN_RAM
 
 
 def _remove_own(folder: Path, pid: int) -> None:
     if os.getpid() == pid:  # A forked worker runs the same exit handlers.
-        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """Windows cannot delete a file that is in use. The marker then stays, so a later sweep tries again."""
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):
+            if path.name != _MARKER:
+                path.unlink()
+    if os.listdir(folder) == [_MARKER]:
+        shutil.rmtree(folder)
 
 
 def remove_abandoned_folders(chosen: str) -> None:
     """Remove the folders of kernels that were killed."""
     for folder in (place / each for place in _places(chosen) for each in glob.glob("undo-*", root_dir=place)):
         name = re.fullmatch(_FOLDER_NAME, folder.name)
-        with contextlib.suppress(OSError):
-            if name and (folder / ".nbmem").exists():
+        with contextlib.suppress(OSError, ValueError):
+            if name and not folder.is_symlink() and (folder / _MARKER).exists():
                 if name["host"] == socket.gethostname():
-                    is_abandoned = not psutil.pid_exists(int(name["pid"]))
+                    started = (folder / _MARKER).read_text(encoding="ascii")  # Version 0.1.0 left it empty.
+                    is_abandoned = not process.is_running(int(name["pid"]), float(started or 0) or None)
                 else:
                     is_abandoned = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER
                 if is_abandoned:
-                    shutil.rmtree(folder)
+                    _remove(folder)

@@ -14,7 +14,6 @@ import os
 import queue
 import re
 import stat
-import sys
 import threading
 import time
 import types
@@ -24,6 +23,7 @@ from itertools import compress
 from types import FrameType
 from typing import Any, NamedTuple
 
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.heap import frames, gc_queries, safe_access
 from nbmem.libraries.torch import steps
 
@@ -93,32 +93,20 @@ class Files:
             is_log = file in self._log_sizes and status.st_size >= self._log_sizes[file]
             if status.st_mtime > self._started - _CLOCK_SLACK and not is_log:
                 with contextlib.suppress(OSError):  # Another thread has closed it.
-                    found += [file.name] if _overwrites(file.descriptor) else []
+                    # Appending, as logs do, cannot destroy what the file held.
+                    found += [file.name] if SYSTEM.overwrites(file.descriptor) else []
         return found
 
 
 def _open_files() -> Iterator[tuple[_OpenFile, os.stat_result]]:
     """The open regular files that have a name. Windows lists none."""
-    with contextlib.suppress(OSError):
-        for number in map(int, os.listdir("/dev/fd")):
-            with contextlib.suppress(OSError):  # It was the listing's own, or another thread has closed it.
-                status = os.fstat(number)
-                if stat.S_ISREG(status.st_mode) and status.st_nlink:
-                    yield _OpenFile(number, status.st_ino, _name(number)), status
-
-
-def _overwrites(number: int) -> bool:
-    """Appending, as logs do, cannot destroy what the file held."""
-    if sys.platform == "win32":
-        return False
-    import fcntl
-
-    flags = fcntl.fcntl(number, fcntl.F_GETFL)
-    return bool(flags & (os.O_WRONLY | os.O_RDWR)) and not flags & os.O_APPEND
-
-
-def _name(number: int) -> str:
-    return f"`{os.path.basename(os.readlink(f'/dev/fd/{number}'))}`" if sys.platform == "linux" else "A file"
+    for number in SYSTEM.descriptors():
+        with contextlib.suppress(OSError):  # It was the listing's own, or another thread has closed it.
+            status = os.fstat(number)
+            if stat.S_ISREG(status.st_mode) and status.st_nlink:
+                path = SYSTEM.path(number)
+                name = f"`{os.path.basename(path)}`" if path else "A file"
+                yield _OpenFile(number, status.st_ino, name), status
 
 
 def cancel_queued_jobs() -> int:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbmem import thresholds
-from nbmem.devices.host import malloc, process
+from nbmem.devices.host import malloc
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.heap import Allocation, Extent, Reader, frames, gc_queries, safe_access
 from nbmem.heap.safe_access import ATOM_IDS, has_large_text, is_instance, is_large_text
 from nbmem.heap.walk import Walk
@@ -49,7 +50,7 @@ class NumPy(Library):
         found_bytes = sum(
             e.nbytes for e in walk.extents.values() if e.device == "cpu" and e.own and not e.about
         )
-        unexplained = (malloc.in_use() or process.resident()) - found_bytes
+        unexplained = (malloc.in_use() or SYSTEM.resident()) - found_bytes
         searched_at = notes.get(_NO_ARRAYS_AT)
         if searched_at is not None and unexplained < searched_at + thresholds.WORTH_A_HEAP_SEARCH:
             notes[_NO_ARRAYS_AT] = min(searched_at, unexplained)

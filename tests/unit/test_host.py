@@ -78,6 +78,7 @@ def test_mem_limit(monkeypatch, value, expected):
 
 def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, monkeypatch):
     real_open = builtins.open
+    script.run("x = mib(1); nbmem.report()")  # What nbmem learns once, it must learn with /proc.
 
     def open_without_proc(path, *args, **kwargs):
         if str(path).endswith(("/self/maps", "/self/mem", "/pagemap", "smaps_rollup")):

@@ -1,5 +1,6 @@
 """RAM. `process` reads what this process has, `malloc` and `pools` what allocators keep of that, and
-`workers` what child processes add. `limits` knows where RAM runs out.
+`workers` what child processes add. `limits` knows where RAM runs out, and `systems` has all that differs by
+operating system.
 
 There are two measures of it. The resident size is what `Device.used` and a cell's change are. What limits
 count has the workers too, but not the pages of files. Every level that is displayed is the second.
@@ -7,6 +8,7 @@ count has the workers too, but not the pages of files. Every level that is displ
 
 from __future__ import annotations
 
+import bisect
 import mmap
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,6 +20,8 @@ from nbmem import thresholds
 from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, Share, Usage, cache_finding
 from nbmem.devices.host import malloc, oom_errors, pools, process
 from nbmem.devices.host.limits import tightest_limit
+from nbmem.devices.host.systems import SYSTEM
+from nbmem.devices.host.systems.base import Mapping
 from nbmem.devices.host.workers import added_ram, latest_estimate
 from nbmem.heap import Extent
 from nbmem.records import ByName, Device, Finding
@@ -36,9 +40,9 @@ class Host(Backend):
     cache_kinds = ("malloc-cache", "arrow-cache", "fragmentation")
 
     def usage(self, precise: bool = False) -> dict[str, Usage]:
-        resident, in_malloc = process.resident(), malloc.in_use() if precise else None
+        resident, in_malloc = SYSTEM.resident(), malloc.in_use() if precise else None
         allocated = in_malloc and in_malloc + _SMALL_OBJECT * sys.getallocatedblocks()
-        return {"cpu": Usage(resident, process.highest_resident(), resident, allocated)}
+        return {"cpu": Usage(resident, SYSTEM.highest_resident(), resident, allocated)}
 
     def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
         return HostLedger(name, buffers)
@@ -74,7 +78,8 @@ class HostLedger(Ledger):
         return pools.free_in_pythons_arenas()
 
     def breakdown(self) -> Device:
-        used, anonymous, swapped = process.resident(), process.anonymous(), process.swapped()
+        used, counted, swapped = SYSTEM.resident(), SYSTEM.anonymous(), SYSTEM.swapped() or 0
+        anonymous = counted or used
         # Pages that were never written are not resident, so `live` can exceed `used`.
         rest, in_workers, mapped = max(0, used - self.live), added_ram(), sum(b.mapped for b in self.buffers)
         (in_malloc, in_arrow), in_arenas = self._caches, self._in_arenas
@@ -84,7 +89,9 @@ class HostLedger(Ledger):
         libraries = min(rest - cached - fragmented, code + self.imported)
         unknown = {}
         if in_malloc is None:
-            unknown["cached"] = "only glibc's malloc, from 2.33 on, tells what it keeps"
+            unknown["cached"] = "it takes glibc's malloc, from 2.33 on, and Linux's own kernel to tell it"
+        if counted is None:
+            unknown["counted"] = f"{SYSTEM.name} did not give the {SYSTEM.measure} of this process"
         if in_workers is None:
             unknown["workers"] = "the system does not show the child processes' memory"
         return Device(
@@ -98,7 +105,7 @@ class HostLedger(Ledger):
             fragmented=None if in_arenas is None else fragmented,
             libraries=libraries,
             unattributed=rest - cached - fragmented - libraries,
-            counted=anonymous + (in_workers or 0),
+            counted=counted and counted + (in_workers or 0),
             swapped=swapped,
             # Pages in swap are absent too. Whatever the buffers have beyond the process's own must be absent.
             unwritten=max(0, self._absent() - swapped, self.live - anonymous),
@@ -109,7 +116,7 @@ class HostLedger(Ledger):
         """How much of the large buffers is not in RAM. A batch is left out, since it is not one range."""
         large = (each for each in self.buffers if each.nbytes >= _LARGE_BUFFER and not each.mapped)
         ranges = ((each.address, each.nbytes) for each in large)
-        return sum(malloc.absent_bytes(*each) for each in ranges if malloc.is_whole_allocation(*each))
+        return sum(SYSTEM.absent_bytes(*each) or 0 for each in ranges if malloc.is_whole_allocation(*each))
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterator[Finding]:
         least, advice = (
@@ -138,28 +145,28 @@ class HostLedger(Ledger):
         if in_malloc is None:
             return None
         own = (each for each in freed if not each.pool)
-        resident = sum(each.nbytes - malloc.absent_bytes(each.address, each.nbytes) for each in own)
+        resident = sum(each.nbytes - (SYSTEM.absent_bytes(each.address, each.nbytes) or 0) for each in own)
         return max(0, resident - allocated + in_malloc + in_arrow)
 
 
 def resolve(extents: dict[int, Extent], malloc_is_readable: bool) -> dict[int, Extent]:
     """The buffer for each extent, by node. None of `extents` may lie inside another."""
-    borrowed = any(not extent.own and extent.device == "cpu" for extent in extents.values())
-    address_space = process.read_mappings() if borrowed else []
-    return {node: _buffer(extent, address_space, malloc_is_readable) for node, extent in extents.items()}
+    borrowed = [extent.address for extent in extents.values() if not extent.own and extent.device == "cpu"]
+    mappings = SYSTEM.mappings(borrowed) if borrowed else []
+    return {node: _buffer(extent, mappings, malloc_is_readable) for node, extent in extents.items()}
 
 
-def _buffer(extent: Extent, address_space: list[process.MappedRange], malloc_is_readable: bool) -> Extent:
+def _buffer(extent: Extent, mappings: list[Mapping], malloc_is_readable: bool) -> Extent:
     device, address, nbytes = extent[:3]
     if extent.own or device != "cpu":
         return extent if extent.own else extent._replace(certain=False)
     # The memory is borrowed from something that the walk cannot see. If that is larger, it may be shared.
-    mapping = process.mapping_at(address_space, address)
-    if mapping and mapping.path.startswith("/"):
+    at = bisect.bisect(mappings, address, key=lambda each: each.start) - 1
+    if at >= 0 and address < (mapping := mappings[at]).end:
         whole = nbytes >= mapping.end - mapping.start - 2 * mmap.PAGESIZE
         in_ram = nbytes
         if mapping.is_file:
-            in_ram = 0 if mapping.is_shared else process.written_bytes(address, nbytes)
+            in_ram = (SYSTEM.written_bytes(address, nbytes) or 0) if mapping.is_private else 0
         return extent._replace(nbytes=in_ram, mapped=nbytes - in_ram, certain=extent.certain and whole)
     whole = not extent.watchable or not malloc_is_readable or malloc.is_whole_allocation(address, nbytes)
     return extent._replace(certain=extent.certain and whole)

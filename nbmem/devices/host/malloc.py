@@ -8,13 +8,13 @@ import mmap
 import sys
 from typing import Any
 
-from nbmem.devices.host import process
+from nbmem.devices.host.systems import SYSTEM
+from nbmem.devices.host.systems.linux import MappedRange, read_mappings
 from nbmem.wording import MIB
 
 _THREAD_ARENA_ALIGNMENT = 64 * MIB
 _INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _SECONDS_PER_CHUNK = 1e-7
-_BYTES_PER_QUERY = 1024 * MIB  # The answer takes a byte for each page, and RAM may be nearly full.
 _free_chunks = 0  # at the last reading
 last_cached: int | None = None  # the latest result of `cached`, for when there is no time for another
 
@@ -62,30 +62,19 @@ def cached() -> int | None:
     if info is None:
         return None
     # malloc goes on counting trimmed pages as free, so take off those that are not resident.
-    arenas = filter(_is_arena, process.read_mappings(with_files=False))
-    trimmed = sum(absent_bytes(each.start, each.end - each.start) for each in arenas)
-    last_cached = max(0, int(info.fordblks) - trimmed)
+    arenas = filter(_is_arena, read_mappings(with_files=False))
+    trimmed = [SYSTEM.absent_bytes(each.start, each.end - each.start) for each in arenas]
+    if None in trimmed:
+        return None
+    last_cached = max(0, int(info.fordblks) - sum(filter(None, trimmed)))
     return last_cached
 
 
-def _is_arena(mapping: process.MappedRange) -> bool:
+def _is_arena(mapping: MappedRange) -> bool:
     if mapping.path or mapping.permissions != "rw-p":
         return mapping.path == "[heap]"
     aligned = mapping.start % _THREAD_ARENA_ALIGNMENT == 0
     return aligned and mapping.end - mapping.start <= _THREAD_ARENA_ALIGNMENT
-
-
-def absent_bytes(address: int, nbytes: int) -> int:
-    """How much of this range is not resident: never written, or trimmed. Linux only."""
-    first = address + -address % mmap.PAGESIZE
-    end, absent = first + (address + nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE, 0
-    for start in range(first, end, _BYTES_PER_QUERY):
-        length = min(_BYTES_PER_QUERY, end - start)
-        resident = ctypes.create_string_buffer(length // mmap.PAGESIZE)
-        if _libc().mincore(ctypes.c_void_p(start), ctypes.c_size_t(length), resident):
-            return 0
-        absent += resident.raw.count(0) * mmap.PAGESIZE
-    return absent
 
 
 def trim() -> None:

@@ -6,7 +6,8 @@ import ctypes
 import re
 import sys
 
-from nbmem.devices.host import malloc, process
+from nbmem.devices.host.systems import SYSTEM
+from nbmem.devices.host.systems.linux import read_mappings
 from nbmem.heap import safe_access
 from nbmem.wording import MIB, TIB
 
@@ -41,9 +42,10 @@ def free_in_arrows_pool() -> int:
     get_pool = safe_access.loaded("pyarrow", "default_memory_pool")
     if get_pool is None or (pool := get_pool()).backend_name != "mimalloc" or pool.max_memory() < MIB:
         return 0
-    ranges = (each for each in process.read_mappings(with_files=False) if each.start in _MIMALLOC_ADDRESSES)
+    ranges = (each for each in read_mappings(with_files=False) if each.start in _MIMALLOC_ADDRESSES)
     lengths = ((each.start, each.end - each.start) for each in ranges if each.permissions == "rw-p")
-    resident = sum(nbytes - malloc.absent_bytes(start, nbytes) for start, nbytes in lengths)
+    absent = ((nbytes, SYSTEM.absent_bytes(start, nbytes)) for start, nbytes in lengths)
+    resident = sum(nbytes - missing for nbytes, missing in absent if missing is not None)
     return max(0, resident - int(pool.bytes_allocated()))
 
 
