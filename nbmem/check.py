@@ -1,13 +1,16 @@
-"""`nbmem check`: run a notebook in a fresh kernel, and fail if it leaks."""
+"""`nbmem check`: run a notebook in a fresh kernel, and fail if it leaks.
+
+`ipython.checking` is the part that runs in that kernel.
+"""
 
 from __future__ import annotations
 
 import argparse
-import ast
-import json
+import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -17,10 +20,9 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
-from nbmem import blocks, console
+from nbmem import console
+from nbmem.errors import brief
 from nbmem.ipython.user_code import first_line
-from nbmem.render import runs as run_layouts
-from nbmem.session import session
 
 
 class Exit(IntEnum):
@@ -30,6 +32,7 @@ class Exit(IntEnum):
     BROKEN_FILE = 3
     NO_KERNEL = 4
     FAILED_CELL = 5
+    OWN_FAULT = 6
 
 
 class _Stop(Exception):
@@ -43,45 +46,50 @@ def run(options: argparse.Namespace) -> Exit:
     except _Stop as stop:
         console.say(f"nbmem: {stop.message}", sys.stderr)
         return stop.code
-
-
-def summary(save_to: str) -> str:
-    """The cells and the report, as JSON. `_check` calls this inside the notebook's kernel."""
-    report = session.report()
-    if save_to:
-        report.save(save_to)
-    cells = blocks.as_text(run_layouts.cells_blocks(session.history.cells, most=len(session.history.cells)))
-    verdicts = [finding.verdict for finding in report.findings]
-    return json.dumps({"text": f"{cells}\n\n{report}", "verdicts": verdicts, "partial": report.partial})
+    except Exception as error:  # Python would exit with 1, which means a leak.
+        console.say(f"nbmem: The check itself failed ({brief(error)}). Please report this.", sys.stderr)
+        return Exit.OWN_FAULT
 
 
 def _check(options: argparse.Namespace) -> Exit:
-    save_to = options.save and options.save.resolve()
-    if save_to and (save_to.suffix.lower() not in (".html", ".json") or not save_to.parent.is_dir()):
-        raise _Stop(Exit.USAGE, "--save takes a .html or .json file in a folder that exists.")
-    notebook, path = _read(options.notebook), options.notebook.resolve()
-    name = _kernel_name(options.kernel or notebook.metadata.get("kernelspec", {}).get("name") or "python3")
-    client: Any = NotebookClient(notebook, kernel_name=name, timeout=options.timeout)
-    client.reset_execution_trackers()
-    try:
-        environment = os.environ | {"JPY_SESSION_NAME": str(path)}
-        with client.setup_kernel(cwd=str(path.parent), env=environment, stderr=subprocess.DEVNULL):
-            _evaluate(client, "get_ipython().extension_manager.load_extension('nbmem')", Exit.NO_KERNEL)
-            failure = _run_cells(client, notebook)
-            call = f"__import__('nbmem.check').check.summary({str(save_to or '')!r})"
-            found = json.loads(_evaluate(client, call, Exit.FAILED_CELL))
-    except (OSError, RuntimeError) as error:
-        raise _Stop(Exit.NO_KERNEL, f"The kernel {name} did not start ({error}). Try --kernel.") from None
+    cells, own_kernel = _read(options.notebook)
+    save_to = _writable(options.save, options.notebook) if options.save else ""
+    name = _kernel_name(options.kernel or own_kernel or "python3")
+    with _started(name, options.notebook.resolve(), cells) as client:
+        failure = client.run_cells(options.timeout)
+        found = client.call(f"summary({save_to!r})", Exit.OWN_FAULT, "Please report this.")
     console.say(found["text"], sys.stdout)
     if failure:
-        raise _Stop(Exit.FAILED_CELL, failure)
+        raise _Stop(Exit.FAILED_CELL, f"{failure}\n{found['unsaved']}".strip())
+    if found["unsaved"]:
+        raise _Stop(Exit.USAGE, found["unsaved"])
     failing = {"leak", "suspect"} if options.strict else {"leak"}
     return Exit.LEAK if found["partial"] or failing.intersection(found["verdicts"]) else Exit.CLEAN
 
 
-def _read(path: Path) -> Any:
+def _writable(path: Path, notebook: Path) -> str:
+    """The absolute path for `--save`. It is tried now, since the notebook may run for hours."""
+    if path.suffix.lower() not in (".html", ".json"):
+        raise _Stop(Exit.USAGE, f"--save takes a .html or .json file, not {path}.")
+    path = Path(os.path.realpath(os.path.expanduser(path)))
     try:
-        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)  # type: ignore[no-untyped-call]
+        existed = path.exists()
+        if existed and path.samefile(notebook):
+            raise _Stop(Exit.USAGE, "--save would overwrite the notebook. Choose another file.")
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        message = f"--save cannot write {path} ({error.strerror}). Choose another place."
+        raise _Stop(Exit.USAGE, message) from None
+    return str(path)
+
+
+def _read(path: Path) -> tuple[list[Any], str]:
+    """The code cells, with only their source and tags, and the name of the kernel if there is one."""
+    try:
+        notebook = nbformat.reader.reads(path.read_text(encoding="utf-8-sig"))  # type: ignore[no-untyped-call]
+        notebook = nbformat.convert(notebook, 4)  # type: ignore[no-untyped-call]
         if not all(isinstance(cell.source, str) and cell.cell_type for cell in notebook.cells):
             raise ValueError("a cell has no source")
     except OSError as error:
@@ -91,7 +99,19 @@ def _read(path: Path) -> Any:
         reason = str(error).partition("\n")[0][:120]
         message = f"{path} is not a notebook ({reason}). Open and save it in Jupyter."
         raise _Stop(Exit.BROKEN_FILE, message) from None
-    return notebook
+    cells = [
+        {"cell_type": "code", "source": cell.source, "metadata": {"tags": _metadata(cell, list, "tags")}}
+        for cell in notebook.cells
+        if cell.cell_type == "code" and cell.source.strip()
+    ]
+    return cells, _metadata(notebook, str, "kernelspec", "name")
+
+
+def _metadata(node: Any, kind: type, *keys: str) -> Any:
+    """Some tools write null in it. What is not of this `kind` counts as empty."""
+    for key in ("metadata", *keys):
+        node = node.get(key) if isinstance(node, dict) else None
+    return node if isinstance(node, kind) else kind()
 
 
 def _kernel_name(name: str) -> str:
@@ -102,19 +122,42 @@ def _kernel_name(name: str) -> str:
         known = ", ".join(manager.find_kernel_specs())
         message = f"There is no kernel {name}. Choose one with --kernel: {known}."
         raise _Stop(Exit.NO_KERNEL, message) from None
+    except Exception as error:
+        message = f"The kernel.json of {name} is broken ({brief(error)}). Try --kernel."
+        raise _Stop(Exit.NO_KERNEL, message) from None
     if language.lower() != "python":
         raise _Stop(Exit.NO_KERNEL, f"The kernel {name} runs {language}. nbmem needs Python; use --kernel.")
     return name
 
 
-def _run_cells(client: Any, notebook: Any) -> str:
-    """Returns what went wrong with a cell, if the kernel is still there to report on."""
-    code_cells = ((at, cell) for at, cell in enumerate(notebook.cells) if cell.cell_type == "code")
-    cells = [(at, cell) for at, cell in code_cells if cell.source.strip()]
-    for number, (position, cell) in enumerate(cells, 1):
-        console.say(f"[{number}/{len(cells)}] {first_line(cell.source)}", sys.stderr)
+@contextlib.contextmanager
+def _started(name: str, path: Path, cells: list[Any]) -> Iterator[_Client]:
+    """A kernel in the notebook's folder, with nbmem loaded."""
+    notebook = nbformat.from_dict({"cells": cells, "metadata": {}})  # type: ignore[no-untyped-call]
+    client = _Client(notebook, kernel_name=name, store_widget_state=False)
+    environment = os.environ | {"JPY_SESSION_NAME": str(path)}
+    with contextlib.ExitStack() as stack:
         try:
-            client.execute_cell(cell, position)
+            stack.enter_context(
+                client.setup_kernel(cwd=str(path.parent), env=environment, stderr=subprocess.DEVNULL)
+            )
+        except Exception as error:
+            raise _Stop(Exit.NO_KERNEL, f"The kernel {name} did not start ({error}). Try --kernel.") from None
+        client.call("start()", Exit.NO_KERNEL, "Install this version of nbmem in that kernel's environment.")
+        yield client
+
+
+class _Client(NotebookClient):
+    def output(self, *_: Any, **__: Any) -> None:
+        """Outputs are dropped. They take memory, and a malformed one would raise."""
+
+    def run_cells(self, timeout: int | None) -> str:
+        """Returns what went wrong with a cell, if the kernel is still there to report on."""
+        self.timeout, self.on_cell_executed = timeout, _stop_at_exit
+        try:
+            for number, cell in enumerate(self.nb.cells, 1):
+                console.say(f"[{number}/{len(self.nb.cells)}] {first_line(cell.source)}", sys.stderr)
+                self.execute_cell(cell, number - 1)
         except CellExecutionError as error:
             remedy = "If it should, tag it raises-exception."
             return f"Cell {number} raised {error.ename}: {error.evalue}\n{remedy}"
@@ -123,18 +166,33 @@ def _run_cells(client: Any, notebook: Any) -> str:
         except DeadKernelError:
             message = f"The kernel died in cell {number}. `%load_ext nbmem` in this notebook tells how."
             raise _Stop(Exit.FAILED_CELL, message) from None
-        cell.outputs = []
-    return ""
+        finally:
+            self.timeout = None  # It limits the cells, and not the report.
+        return ""
+
+    def call(self, call: str, on_failure: Exit, remedy: str) -> Any:
+        """Call a function of `ipython.checking`. It runs no cell, so the last traceback stays as it is."""
+        expression = f"__import__('nbmem.ipython.checking').ipython.checking.{call}"
+        client: Any = self
+        reply: dict[str, Any] = {"status": "aborted"}
+        try:
+            while reply["status"] == "aborted":  # A kernel aborts requests for a moment after a failed cell.
+                request = client.kc.execute("", silent=True, user_expressions={"value": expression})
+                reply = client.wait_for_reply(request)["content"]
+        except DeadKernelError:
+            if self.code_cells_executed:
+                raise _Stop(Exit.FAILED_CELL, "The kernel died after the last cell that ran.") from None
+            raise _Stop(Exit.NO_KERNEL, "The kernel died before the first cell. Try --kernel.") from None
+        value = reply.get("user_expressions", {}).get("value", reply)
+        if value["status"] != "ok":
+            reason = f"{value['ename']}: {value['evalue']}"
+            raise _Stop(on_failure, f"nbmem failed in the kernel ({reason}). {remedy}")
+        return value["data"]["application/json"]
 
 
-def _evaluate(client: Any, expression: str, on_failure: Exit) -> Any:
-    """It runs no cell, so the numbers of cells and the last traceback stay as they are."""
-    reply: dict[str, Any] = {"status": "aborted"}
-    while reply["status"] == "aborted":  # A kernel aborts requests for a moment after a cell has failed.
-        request = client.kc.execute("", silent=True, user_expressions={"value": expression})
-        reply = client.wait_for_reply(request)["content"]
-    value = reply["user_expressions"]["value"]
-    if value["status"] != "ok":
-        remedy = "Install nbmem in that kernel's environment." if on_failure is Exit.NO_KERNEL else ""
-        raise _Stop(on_failure, f"nbmem failed in the kernel ({value['ename']}: {value['evalue']}). {remedy}")
-    return ast.literal_eval(value["data"]["text/plain"])
+def _stop_at_exit(cell: Any, cell_index: int, execute_reply: dict[str, Any]) -> None:
+    """`exit()` and `quit()` let their cell succeed, and end the kernel a moment later."""
+    for payload in execute_reply["content"].get("payload", ()):
+        if payload.get("source") == "ask_exit" and not payload.get("keepkernel"):
+            ended = f"Cell {cell_index + 1} ended the kernel with exit(), so there is no report."
+            raise _Stop(Exit.FAILED_CELL, f"{ended} Remove that, or tag the cell skip-execution.")

@@ -1,7 +1,8 @@
 """The IPython extension. Loading it imports neither torch nor matplotlib.
 
 `magics` parse their `flags`, call the session and display the result. `hooks` run before and after every
-cell. `user_code` has the magics that run the user's own code, and `panel` is the sidebar.
+cell. `user_code` has the magics that
+run the user's own code, `panel` is the sidebar, and `checking` is the kernel's side of `nbmem check`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,14 @@ from nbmem.session import session
 from nbmem.settings import Nbmem
 
 
+def keep_loaded(shell: Any) -> None:
+    """From now on, `%unload_ext nbmem` and `%reload_ext nbmem` do nothing."""
+    shell.meta.nbmem_stays_loaded = True
+
+
 def load(shell: Any) -> None:
+    if "nbmem_stays_loaded" in shell.meta:
+        return
     unload(shell)
     session.reset(shell, _settings(shell))
     shell.configurables.append(session.settings)
@@ -37,6 +45,8 @@ def _settings(shell: Any) -> Nbmem:
 
 
 def unload(shell: Any) -> None:
+    if "nbmem_stays_loaded" in shell.meta:
+        return
     manager = shell.magics_manager
     if (magics := manager.registry.pop(MemoryMagics.__name__, None)) is None:
         return
