@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from nbmem.devices.host.process import read_small_file, sum_figures
+from nbmem.devices.host.systems.proc_files import read_small_file, sum_figures
 
 _NO_LIMIT = 2**60  # cgroup v1 writes "unlimited" as a number near 2**63.
 

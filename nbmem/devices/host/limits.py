@@ -6,7 +6,6 @@ Page cache and the pages of files do not count against them.
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +14,13 @@ import psutil
 
 from nbmem.devices.host import oom_daemons, process
 from nbmem.devices.host.cgroups import Cgroups
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.devices.host.workers import Workers
 from nbmem.settings import Nbmem
 from nbmem.wording import MIB, parse_limit
 
 CHOSEN = "the limit set with %memguard"
-HAS_HARD_LIMIT = sys.platform == "linux"  # Elsewhere RLIMIT_DATA does not cover `mmap`.
+HAS_HARD_LIMIT = SYSTEM.has_hard_limit
 _LEAST_ROOM = 16 * MIB  # A hard limit leaves this much, so that a cell can still run `del`.
 
 
@@ -71,22 +71,22 @@ class Ram:
         setting = self._settings.guard
         whole = tightest_limit() if "%" in setting else 0
         chosen = None if setting in ("on", "off") else parse_limit(setting, whole)
-        found = [shared._replace(others=max(0, shared.used - own)) for shared in self._shared()]
+        found = [shared._replace(others=max(0, shared.used - own)) for shared in self._shared(own)]
         if chosen:
             found.append(Limit(CHOSEN, own, chosen))
         found += [Limit(name, own, size, kills=False) for name, size in _announced(self._in_cgroup).items()]
         return sorted(found, key=lambda limit: limit.room)
 
-    def _shared(self) -> Iterator[Limit]:
+    def _shared(self, own: int) -> Iterator[Limit]:
         """The limits that count other processes too."""
-        available, total, free_swap, swap = process.machine_memory(self._meminfo)
-        used, in_ram = total + swap - available - free_swap, total - available
-        yield Limit("this machine's memory", used, total + swap, in_ram=(in_ram, total))
+        machine = process.machine(self._meminfo, own)
+        used, in_ram = machine.limit - machine.room, machine.total - min(machine.available, machine.room)
+        yield Limit("this machine's memory", used, machine.limit, in_ram=(in_ram, machine.total))
         for daemon in self._daemons:
-            if (room := daemon.room(available, total, free_swap, swap)) is not None:
-                most_ram = total - daemon.ram.of(total)
+            if (room := daemon.room(machine)) is not None:
+                most_ram = machine.total - daemon.ram.of(machine.total)
                 yield Limit(f"where {daemon.name} kills", used, used + room, in_ram=(in_ram, most_ram))
-        for group in self._groups.usages(free_swap):
+        for group in self._groups.usages(machine.free_swap):
             with_swap = group.used + group.swapped, group.limit + group.most_swap
             yield Limit("the container's limit", *with_swap, in_ram=(group.used, group.limit))
 
@@ -126,6 +126,8 @@ class HardLimit:
 
     def impose(self, room: int) -> None:
         """It counts address space, which is far more than what is used, so it is set relative to now."""
+        if not HAS_HARD_LIMIT:  # `%memguard` refuses the option there, but a config file can still set it.
+            return
         import resource
 
         self.lift()

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nbmem.devices.host.process import read_small_file
+from nbmem.devices.host.systems.base import Machine
+from nbmem.devices.host.systems.proc_files import read_small_file
 from nbmem.wording import KIB
 
 _DEFAULT_SHARE = 0.1  # Both act when this much is left.
@@ -34,11 +35,13 @@ class Daemon(NamedTuple):
     swap: Reserve
     needs_swap: bool
 
-    def room(self, available: int, total: int, free_swap: int, swap: int) -> int | None:
+    def room(self, machine: Machine) -> int | None:
         """How much more can be used before it kills. None if it never does on this machine."""
+        swap = machine.limit - machine.total
         if self.needs_swap and not swap:
             return None
-        return max(0, available - self.ram.of(total)) + max(0, free_swap - self.swap.of(swap))
+        in_ram = machine.available - self.ram.of(machine.total)
+        return max(0, in_ram) + max(0, machine.free_swap - self.swap.of(swap))
 
 
 def running(root: Path) -> Iterator[Daemon]:
