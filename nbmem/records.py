@@ -209,6 +209,14 @@ class Device(Record):
     unwritten: int | None = None  # the part of `live` that has never been written, and so takes no RAM
     # In RAM, the interpreter and imports. On a GPU, the pools of other libraries together with the context.
     libraries: int | None = field(default=None, kw_only=True)
+    # What the process can still take, with other processes and limits allowed for. Its cache comes on top.
+    free: int | None = field(default=None, kw_only=True)
+    # Where the driver hides sizes by process: the context, other libraries and other processes together.
+    outside: int | None = field(default=None, kw_only=True)
+    # The part of `workspace` that captured graphs and `MemPool` objects keep for themselves.
+    private_pools: int | None = field(default=None, kw_only=True)
+    pinned_cache: int | None = field(default=None, kw_only=True)  # page-locked RAM that is kept for reuse
+    accelerators: int | None = field(default=None, kw_only=True)  # RAM that is also shown as a GPU's memory
     unknown: ByName[str] = field(default_factory=ByName)
 
     def to_dict(self) -> dict[str, Any]:
@@ -322,6 +330,11 @@ class Finding(Result):
     def actions(self) -> tuple[Action, ...]:
         """All the ways to free it, of which `action` is the first."""
         return (self.action, *self._other_actions) if self.action else ()
+
+    @property
+    def _is_unwanted(self) -> bool:
+        """Whether `bytes` is memory that the user could do without, and not what a device is short of."""
+        return self.kind != "spill"
 
     def _choose(self, position: int) -> Finding:
         """The same finding, for a cleanup that takes this one of its actions. Only the first can be safe."""
@@ -510,6 +523,7 @@ class Crash(Result):
     climb: tuple[tuple[float, int], ...]
     holders: tuple[tuple[str, int], ...]
     ran_out: bool
+    has_hard_limit: bool = True  # whether this system has `%memguard --hard`
 
 
 @dataclass(frozen=True, repr=False)
@@ -527,6 +541,7 @@ class OutOfMemory(Result):
     workers: tuple[Worker, ...]
     neighbors: tuple[Neighbor, ...] = field(default=(), kw_only=True)
     _in_traceback: int = field(default=0, metadata=DISPLAY_ONLY)
+    _headline: str = field(default="", metadata=DISPLAY_ONLY, kw_only=True)
 
 
 class Formula(NamedTuple):

@@ -9,6 +9,7 @@ import types
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import islice, pairwise
+from typing import Any
 
 from nbmem import neighbors
 from nbmem.analysis import Snapshot, holders, how_it_was_dropped, untracked_ram
@@ -16,13 +17,25 @@ from nbmem.cleaning import release
 from nbmem.cleaning.plan import make_plan
 from nbmem.cleaning.release import NextStep
 from nbmem.devices import HolderAt
-from nbmem.devices.host.limits import nearest_that_kills
+from nbmem.devices import registry as backends
+from nbmem.devices.host.limits import Limit, nearest_that_kills
 from nbmem.errors import NbmemError
 from nbmem.heap import DISK, Cut, Kind, Owner, Parked, names, safe_access
 from nbmem.heap.paths import GARBAGE, Route
 from nbmem.heap.python_data import LEAST
 from nbmem.history import DroppedName
-from nbmem.records import ByName, Explanation, Finding, Holder, HoldingPath, Link, Notice, Report, numbered
+from nbmem.records import (
+    ByName,
+    Device,
+    Explanation,
+    Finding,
+    Holder,
+    HoldingPath,
+    Link,
+    Notice,
+    Report,
+    numbered,
+)
 from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
 from nbmem.wording import about, amount, holding, listing, size
 
@@ -33,6 +46,8 @@ _PLAIN_CONTAINERS = (dict, list, tuple, types.CellType)
 
 def report(snapshot: Snapshot) -> Report:
     devices = {name: ledger.breakdown() for name, ledger in snapshot.ledgers.items()}
+    limits = snapshot.ram.limits()
+    devices["cpu"] = _completed_ram(devices["cpu"], limits)
     findings = [finding for diagnosis in diagnose(snapshot) for finding in findings_of(snapshot, diagnosis)]
     for name, ledger in snapshot.ledgers.items():
         findings += ledger.cache_findings(devices[name], snapshot.threshold, _holder_at(snapshot, name))
@@ -40,8 +55,18 @@ def report(snapshot: Snapshot) -> Report:
     ram_notes = notes(snapshot, devices["cpu"].unattributed or 0, rows=rows)
     workers = snapshot.ram.workers.read()
     made = Report(ByName(devices), tuple(rows), numbered(findings), workers, ram_notes, snapshot.is_partial)
-    others = neighbors.that_matter(nearest_that_kills(snapshot.ram.limits()))
+    others = neighbors.that_matter(nearest_that_kills(limits))
     return replace(made, neighbors=others)._in(snapshot.history.shown)
+
+
+def _completed_ram(ram: Device, limits: list[Limit]) -> Device:
+    """Adds what its ledger cannot know: the user's limit, and what the other devices take of it."""
+    rest, parts = ram.unattributed or 0, dict[str, Any]()
+    for name, nbytes in backends.in_ram()._asdict().items():
+        if nbytes:
+            parts[name], rest = nbytes, max(0, rest - nbytes)
+    free = max(0, min(limit.without_swap().room for limit in limits))
+    return replace(ram, free=free, unattributed=rest, **parts)
 
 
 def report_and_forecast(snapshot: Snapshot) -> tuple[Report, Counter[str]]:
@@ -147,8 +172,8 @@ def _next_step(snapshot: Snapshot, node: int | None, buffers: set[int]) -> NextS
 
 
 def why_finding(snapshot: Snapshot, finding: Finding) -> Explanation | Finding:
-    """Nothing holds a cache, so such a finding is its own explanation."""
-    if finding.verdict == "cache":
+    """Nothing holds a cache or a spill, so such a finding is its own explanation."""
+    if finding.verdict == "cache" or not finding._is_unwanted:
         return finding
     title = f"finding {finding.number}"
     if diagnosis := diagnosis_for(snapshot, finding):

@@ -61,6 +61,7 @@ PARKED_SHARE = 0.9  # Parking is advised in place of a cleanup if it makes this 
 LARGEST_CONTEXT = GIB  # A GPU's driver takes up to this much for the process itself.
 OTHERS_SHARE_OF_RAM = 1 / 3  # The system and the browser always take a part of RAM.
 OTHERS_SHARE_OF_A_GPU = 1 / 10  # A desktop takes less than this of a GPU.
+SPILL_HEADROOM = 0.03  # The Windows driver starts to use RAM a little before the GPU is full.
 
 # Other processes.
 NOTICEABLE_NEIGHBOR = 64 * MIB  # Smaller processes are the desktop's and the system's.

@@ -104,7 +104,9 @@ class Started:
         problems = backends.release_caches()
         store.recount_references()
         freed, now = self._freed(), backends.usage()
-        returned = {name: max(0, old.reserved - now[name].reserved) for name, old in before.items()}
+        returned = {
+            name: max(0, old.reserved - now[name].reserved) for name, old in before.items() if name in now
+        }
         return replace(
             self._result,
             freed=ByName({device: freed[device] for device in {**self._result.predicted, **+freed}}),

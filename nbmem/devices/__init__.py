@@ -8,7 +8,7 @@ for a report: it splits the device's total by the buffers that a snapshot found 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from nbmem import records
@@ -20,13 +20,32 @@ HolderAt = Callable[[int, int], str | None]  # From an address and a size to the
 # It takes the attribute names that the tracked code mentions. For each device, it returns how far above the
 # present level the peak was, and whether that is exact.
 PeakReader = Callable[[Collection[str]], dict[str, tuple[int, bool]]]
+Event = tuple[Hashable, int | None]  # an allocation of so many bytes, or with None its release
 
 
 class Usage(NamedTuple):
     used: int  # A cell's change and peak are measured by this.
-    peak: int  # The highest that `used` has been. It is only ever read, since the user may rely on it.
+    # The highest that `used` has been, if the device counts that. It is only read: the user may rely on it.
+    peak: int | None
     reserved: int  # What the process has taken from the system or the driver, caches included.
     allocated: int | None = None  # A finer `used`, which falls whenever something is freed.
+    ever: int | None = None  # All allocations so far, added up. Only where the user can reset `peak`.
+
+
+class InRam(NamedTuple):
+    """What an accelerator takes of this process's RAM, beside tensors on the CPU. See `Device`."""
+
+    accelerators: int = 0
+    pinned_cache: int = 0
+
+
+class KnownCause(NamedTuple):
+    """A cause that the error itself points to, so that no other is looked for."""
+
+    name: str
+    summary: str
+    advice: str
+    headline: str = ""  # It replaces "Out of RAM" where that would be a guess, or wrong.
 
 
 class FailedAllocation(NamedTuple):
@@ -38,6 +57,8 @@ class FailedAllocation(NamedTuple):
     allocated: int | None = None
     unallocated: int | None = None  # This much was reserved and free, but fragmented.
     is_guard_stop: bool = False
+    cap: int | None = None  # a limit on this process alone, if that is what the request ran into
+    cause: KnownCause | None = None
 
 
 class Share(NamedTuple):
@@ -62,11 +83,11 @@ class Ledger:
         self.live = sum(buffer.nbytes for buffer in buffers if buffer.pool != WORKERS)
 
     def breakdown(self) -> Device:
-        reasons = dict.fromkeys(("limit", "used"), "nbmem only counts the buffers on this device")
+        reasons = dict.fromkeys(("limit", "used", "free"), "nbmem only counts the buffers on this device")
         return Device(self.name, live=self.live, unknown=ByName(reasons))
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterable[Finding]:
-        """Memory that is free, but that the allocator keeps. `device` is the `breakdown`."""
+        """Those that are about no holder, such as what the allocator keeps. `device` is the `breakdown`."""
         return ()
 
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
@@ -79,6 +100,10 @@ class Ledger:
 
     def pinning_blocks(self) -> dict[int, int] | None:
         """By the address of a small buffer, the free bytes that it keeps from being returned."""
+        return None
+
+    def replay(self) -> Callable[[Iterable[Event], int], bool] | None:
+        """A model of the allocator as it is now. It tells whether the events fit in so many more bytes."""
         return None
 
 
@@ -98,9 +123,20 @@ class Backend:
         """The device's size. It may be called from any thread."""
         return None
 
-    def room(self, name: str) -> int | None:
-        """How much more fits on the device."""
+    def free(self, name: str) -> int | None:
+        """What the process can still take, with other processes and limits allowed for. Not its own cache."""
         return None
+
+    def room(self, name: str) -> int | None:
+        """How much more fits on the device, the cache included."""
+        free, usage = self.free(name), self.usage()[name]
+        return None if free is None else free + usage.reserved - usage.used
+
+    def note_in_use(self, name: str) -> None:
+        """A buffer was seen on this device, which may be another backend's."""
+
+    def in_ram(self) -> InRam:
+        return InRam()
 
     def holds_unseen_pointers(self, name: str) -> str | None:
         """Something that has the addresses of unknown buffers on the device, so that none may move."""
@@ -126,6 +162,20 @@ class Backend:
         """Start recording allocations, if that is possible. The function that it returns ends that."""
         return None
 
+    # The rest is for the trials of `%%memfit`.
+
+    def freed_so_far(self, name: str) -> int:
+        """A running total, whose growth during an operator is its scratch space. Zero if not counted."""
+        return 0
+
+    def most_for_a_sum(self, name: str) -> int | None:
+        """The largest buffer that a sum over a large batch takes, if it takes one."""
+        return None
+
+    def save_random_state(self) -> list[Callable[[], object]]:
+        """Functions that put back the present state of the devices' generators."""
+        return []
+
 
 def cache_finding(
     kind: str, device: str, nbytes: int, summary: str, advice: str, label: str, fix: str | None = None
@@ -136,9 +186,9 @@ def cache_finding(
 
 
 def amount_in(text: str, pattern: str) -> int | None:
-    """The size that an error's message has in place of `{}` in `pattern`."""
-    match = re.search(pattern.format(r"(\d+(?:\.\d*)?) ?([KMGTPE]iB|bytes)"), text)
+    """The size that an error's message has in place of `{}` in `pattern`. PyTorch's GB is a GiB."""
+    match = re.search(pattern.format(r"(\d+(?:\.\d*)?) ?([KMGTPE]i?B|bytes)"), text)
     if match is None:
         return None
-    larger = {"PiB": 2**50, "EiB": 2**60}.get(match[2])
+    larger = {"P": 2**50, "E": 2**60}.get(match[2][0])
     return int(float(match[1]) * larger) if larger else parse_size(match[1] + match[2])

@@ -14,10 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from nbmem.devices import registry as backends
-from nbmem.devices.cuda import CudaLedger
 from nbmem.devices.host import malloc
 from nbmem.devices.host.limits import Ram
 from nbmem.errors import NbmemError
@@ -31,8 +28,8 @@ from nbmem.records import ByName, Fit
 _SIZES = (2, 4, 8, 16)  # Batch norm refuses a batch of 1.
 _LARGEST = 2**40
 # Of the room for a batch, the part that its tensors may take. The rest is for what no trial shows.
-_SHARES = {"cpu": 0.85, "cuda": 0.95}
-_SHARE_WITHOUT_REPLAY = 0.95  # The allocators that are not modelled lose little to gaps.
+_SHARE_OF_RAM, _SHARE_OF_A_GPU = 0.85, 0.95
+_SHARE_WITHOUT_REPLAY = 0.95  # This allows for the gaps of an allocator that is not modelled.
 _SHRINK_FACTOR = 0.98  # Each replay tries a size that is this much of the one before.
 _NEIGHBOURS = 3  # This many sizes in a row must fit, since a small change can rearrange the allocator.
 _LARGE_BATCH = 50  # Above this, the smallest of those sizes is the answer, since the margin costs little.
@@ -50,7 +47,7 @@ def fit(
     """`name` is the variable for the size. What the code may change is in `namespace`, or behind `roots`."""
 
     def room_in_ram() -> int:
-        return min(map(usable, ram.limits()))
+        return min(usable(limit.without_swap()) for limit in ram.limits())
 
     malloc.trim()
     storages = StorageBackup(room_in_ram() // 10, folder)
@@ -66,7 +63,7 @@ def fit(
     formulas = prediction.peaks(allocations, other=max(0, held - last.used[device]))
     notes = tuple(_notes(last, is_regular))
     result = Fit(name, device, 0, free + held, tuple(sorted(outcomes)), ByName(), notes, formulas)
-    allowed = held + _SHARES[device.partition(":")[0]] * free
+    allowed = held + (_SHARE_OF_RAM if device == "cpu" else _SHARE_OF_A_GPU) * free
     # The largest trial is known to run, whatever the formulas say.
     size = tried + bisect.bisect(range(tried + 1, too_large or _LARGEST), allowed, key=result.peak_for)
     if device != "cpu":
@@ -75,12 +72,11 @@ def fit(
 
 
 def _allowing_for_gaps(device: str, allocations: list[Sized], size: int, smallest: int, free: int) -> int:
-    allocator = CudaLedger(device, ()).allocator
-    if allocator is None or any(segment.page for segment in allocator.segments):
+    if (fits := backends.ledgers(())[device].replay()) is None:
         return max(smallest, int(_SHARE_WITHOUT_REPLAY * size))
     events, streak = prediction.replay_events(allocations), list[int]()
     while size > smallest and len(streak) < _NEIGHBOURS:
-        streak = [*streak, size] if prediction.fits(events, size, allocator.segments, free) else []
+        streak = [*streak, size] if fits(prediction.at_size(events, size), free) else []
         size = min(size - 1, int(size * _SHRINK_FACTOR))
     return streak[-1 if streak[0] > _LARGE_BATCH else 0] if streak else smallest
 
@@ -126,14 +122,9 @@ def _free_and_held(device: str, used: int, room_in_ram: Callable[[], int]) -> tu
     if device == "cpu":
         malloc.trim()
         return room_in_ram(), used
-    if not device.startswith("cuda:"):
-        raise NbmemError(f"nbmem cannot tell how much room {device} has. It knows RAM and CUDA devices.")
-    index = int(device.removeprefix("cuda:"))
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(index)
-    usage = backends.usage()[device]
-    allowed = total * getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
-    return int(min(free, allowed - usage.reserved)), usage.used
+    backend = trial.backend_of(device)
+    backend.release_cache()
+    return backend.free(device) or 0, backend.usage()[device].used
 
 
 def _notes(last: Outcome, is_regular: bool) -> list[str]:

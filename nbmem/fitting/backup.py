@@ -19,6 +19,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbmem.cleaning import store
+from nbmem.devices.registry import BACKENDS
 from nbmem.heap import Reader, gc_queries, safe_access
 from nbmem.heap.safe_access import class_mro, class_vars, instance_vars, is_a
 from nbmem.heap.walk import Policy, Walk
@@ -109,6 +110,7 @@ class TrainingStateBackup:
         for role, found in roles_in(self.stateful):
             self.existing.update((id(each), role) for each in storages_in(found))
         self._random = _random_state()
+        self._on_devices = [each for backend in BACKENDS for each in backend.save_random_state()]
         self._is_grad_enabled = torch.is_grad_enabled()
 
     def set_gradients_aside(self) -> list[tuple[Any, Any]]:
@@ -131,6 +133,8 @@ class TrainingStateBackup:
                 _set_version(tensor, version)
         for generator, state in [*self._generators, *self._random]:
             _set_state(generator, state)
+        for put_back in self._on_devices:
+            put_back()
         torch.set_grad_enabled(self._is_grad_enabled)
 
     def _copy(self, obj: Any) -> list[Any]:
@@ -231,7 +235,6 @@ def _put_back(tensor: Any, data: Any, grad: Any, requires_grad: bool) -> None:
 
 def _random_state() -> list[tuple[Any, Any]]:
     found: list[Any] = [random, torch.default_generator, *filter(None, [sys.modules.get("numpy.random")])]
-    found += torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [(each, _get_state(each)) for each in found]
 
 

@@ -8,20 +8,16 @@ allocator.
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nbmem.devices.cuda.allocator import ROUNDING, Segment
+from nbmem.devices import Event
 from nbmem.records import ROLES, Formula
-from nbmem.wording import MIB
 
 Terms = tuple[float, float, float]  # bytes = a + b n + c n²
 _TOLERANCE = 0.02
 _GRID = [round(1.5**power) for power in range(42)]
-_LARGEST_SMALL = MIB
 _MORE_STEPS = 3
 
 
@@ -40,7 +36,7 @@ class Allocation(NamedTuple):
 
 
 Sized = tuple[Allocation, Terms]
-Event = tuple[Hashable, Sized | None]  # an allocation, or with None its release
+SizedEvent = tuple[Hashable, Sized | None]  # an `Event` with a formula in place of its bytes
 
 
 def at(terms: Sequence[float], size: int) -> float:
@@ -110,13 +106,13 @@ def peaks(allocations: Sequence[Sized], other: int) -> tuple[Formula, ...]:
     return tuple(sorted({max(moments, key=lambda each: sum(each.at(size))) for size in _GRID}))
 
 
-def replay_events(allocations: Sequence[Sized]) -> list[Event]:
+def replay_events(allocations: Sequence[Sized]) -> list[SizedEvent]:
     """The trial's events in order, and then those of its last step a few times more."""
     made = sorted((pair for pair in allocations if pair[0].step >= 0), key=lambda pair: pair[0].born)
     last_step = max((each.step for each, _ in made), default=0)
     start = min((each.born for each, _ in made if each.step == last_step), default=0)
     period = 1 + max((each.died or each.born for each, _ in made), default=0) - start
-    timed: list[tuple[int, bool, int, Event]] = []
+    timed: list[tuple[int, bool, int, SizedEvent]] = []
     deaths: dict[Hashable, int | None] = {}
     repeats: Counter[Hashable] = Counter()
     for number, (each, terms) in enumerate(made):
@@ -133,82 +129,6 @@ def replay_events(allocations: Sequence[Sized]) -> list[Event]:
     return [event for *_, event in sorted(timed)]
 
 
-def fits(events: Sequence[Event], size: int, segments: Sequence[Segment], free: int) -> bool:
-    """`segments` are those that are there already, and `free` is what the driver has left."""
-    allocator = _Allocator(segments, free)
-    blocks: dict[Hashable, tuple[bool, int, int]] = {}
+def at_size(events: Sequence[SizedEvent], size: int) -> Iterator[Event]:
     for key, made in events:
-        if made is None:
-            allocator.release(*blocks.pop(key))
-        elif block := allocator.take(max(1, int(min(at(made[1], size), made[0].most or float("inf"))))):
-            blocks[key] = block
-        else:
-            return False
-    return True
-
-
-def _rounded(nbytes: int, unit: int) -> int:
-    return -(-nbytes // unit) * unit
-
-
-def _gaps(segment: Segment) -> Iterator[tuple[int, int]]:
-    edges = [segment.address, *(edge for b in segment.blocks for edge in (b.address, b.address + b.size))]
-    edges.append(segment.address + segment.size)
-    return ((start, end - start) for start, end in zip(edges[::2], edges[1::2], strict=True) if end > start)
-
-
-class _Allocator:
-    """Best fit with splitting, in two pools. Segments lie apart, so only blocks within one can merge."""
-
-    def __init__(self, segments: Sequence[Segment], free: int) -> None:
-        self._free = free
-        self._pools: dict[bool, list[tuple[int, int]]] = {True: [], False: []}  # (size, address), by "small"
-        self._starting_at: dict[int, int] = {}
-        self._ending_at: dict[int, int] = {}
-        self._segments: dict[int, int] = {}
-        self._addresses = itertools.count(0, 2**50)
-        for segment in segments:
-            base = next(self._addresses)
-            for address, nbytes in _gaps(segment):
-                self.release(segment.size == 2 * MIB, base + address - segment.address, nbytes)
-
-    def take(self, nbytes: int) -> tuple[bool, int, int] | None:
-        nbytes = _rounded(nbytes, ROUNDING)
-        is_small = nbytes <= _LARGEST_SMALL
-        pool = self._pools[is_small]
-        position = bisect.bisect(pool, (nbytes, -1))
-        if position < len(pool):
-            found, address = pool[position]
-            self._remove(is_small, address, found)
-        else:
-            found = 2 * MIB if is_small else 20 * MIB if nbytes < 10 * MIB else _rounded(nbytes, 2 * MIB)
-            if found > self._free:
-                self._empty_cache()
-            if found > self._free:
-                return None
-            self._free, address = self._free - found, next(self._addresses)
-            self._segments[address] = found
-        if found - nbytes < (ROUNDING if is_small else _LARGEST_SMALL + 1):
-            return is_small, address, found
-        self.release(is_small, address + nbytes, found - nbytes)
-        return is_small, address, nbytes
-
-    def release(self, is_small: bool, address: int, nbytes: int) -> None:
-        if after := self._starting_at.get(address + nbytes):
-            self._remove(is_small, address + nbytes, after)
-            nbytes += after
-        if before := self._ending_at.get(address):
-            self._remove(is_small, address - before, before)
-            address, nbytes = address - before, nbytes + before
-        bisect.insort(self._pools[is_small], (nbytes, address))
-        self._starting_at[address] = self._ending_at[address + nbytes] = nbytes
-
-    def _remove(self, is_small: bool, address: int, nbytes: int) -> None:
-        del self._pools[is_small][bisect.bisect_left(self._pools[is_small], (nbytes, address))]
-        del self._starting_at[address], self._ending_at[address + nbytes]
-
-    def _empty_cache(self) -> None:
-        for is_small, pool in self._pools.items():
-            for nbytes, address in [block for block in pool if self._segments.get(block[1]) == block[0]]:
-                self._remove(is_small, address, nbytes)
-                self._free += self._segments.pop(address)
+        yield key, None if made is None else max(1, int(min(at(made[1], size), made[0].most or float("inf"))))

@@ -19,12 +19,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbmem.errors import uninterrupted
+from nbmem.devices import Backend
+from nbmem.devices import registry as backends
+from nbmem.errors import NbmemError, uninterrupted
 from nbmem.fitting.backup import StorageBackup, TrainingStateBackup, roles_in, storages_in
 from nbmem.fitting.prediction import Allocation
 from nbmem.heap import gc_queries, safe_access
 from nbmem.libraries.torch import tensors
-from nbmem.wording import MIB
 
 _MOST_OPERATORS = 200_000  # A trial ends after this many operators with no optimizer step.
 _UNDECLARED_WRITES = ("running_mean", "running_var", "running_min", "running_max")
@@ -47,6 +48,15 @@ class Outcome:
     used: Counter[str]  # bytes from before that are in `allocations`, or that a real run would have replaced
     steps: int
     is_cut_short: bool
+
+
+def backend_of(device: str) -> Backend:
+    """That of an accelerator which a buffer is on. It refuses one whose room cannot be measured."""
+    backends.note_in_use([device])
+    backend = backends.backend_of(device)
+    if backend is None or backend.free(device) is None:
+        raise NbmemError(f"nbmem cannot tell how much room {device} has, so it cannot tell what fits there.")
+    return backend
 
 
 def run_trial(code: TrainingCode, batch_size: int) -> Outcome:
@@ -107,6 +117,8 @@ def _run_until_over(trace: Trace, step: Callable[[int], object], batch_size: int
             step(batch_size)
     except TrialOver as over:
         traceback.clear_frames(over.__traceback__)
+    if trace.refusal:
+        raise NbmemError(trace.refusal)
 
 
 @contextlib.contextmanager
@@ -165,6 +177,8 @@ class Trace(TorchDispatchMode):
         self.allocations: list[Allocation] = []
         self.steps = 0
         self.is_cut_short = False
+        self.refusal = ""
+        self._backends: dict[str, Backend] = {}  # of the accelerators that the code has used
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, origin = kwargs or {}, (str(func), _call_site())
@@ -175,22 +189,22 @@ class Trace(TorchDispatchMode):
             for storage in storages_in(args[position] if position < len(args) else kwargs.get(name)):
                 if id(storage) not in self._made_here:
                     self._protect(storage)
-        gpu = next((each.device for each in inputs if each.device.type == "cuda"), None)
-        freed = _freed_so_far(gpu)
+        device = next((name for each in inputs if (name := str(each.device)) in self._backends), "cpu")
+        gpu = self._backends.get(device)
+        freed = gpu.freed_so_far(device) if gpu else 0
         result = func(*args, **kwargs)
         outputs = list(storages_in(result))
         self._made_here.update([id(storage) for storage in outputs if self._record_storage(storage, origin)])
         if "convolution" in origin[0]:
             # oneDNN works on reordered copies. cuDNN takes what room there is, and makes do with less.
             scratch, most = 0 if gpu else sum(each.nbytes() for each in [*inputs, *outputs]), None
-        elif gpu and func is torch.ops.aten.sum.dim_IntList and args[1] and 0 in args[1]:
+        elif gpu and _sums_the_batch(func, args) and (most := gpu.most_for_a_sum(device)):
             # A sum over the batch, as for a bias's gradient, takes a buffer that tiny batches do without.
-            most = torch.cuda.get_device_properties(gpu).multi_processor_count * MIB
             scratch = 2 * args[0].numel() * args[0].element_size()
         else:
-            scratch, most = _freed_so_far(gpu) - freed, None
+            scratch, most = gpu.freed_so_far(device) - freed if gpu else 0, None
         if scratch:
-            device, now = str(gpu or "cpu"), self._now
+            now = self._now
             allocation = Allocation(device, scratch, "activations", self.steps, origin, now, now + 1)
             self.allocations.append(allocation._replace(is_scratch=True, most=most))
         self._now += 1
@@ -209,6 +223,12 @@ class Trace(TorchDispatchMode):
             self._end(key)
         is_old = not is_known and key in self._existing
         device, nbytes = extent.device, extent.nbytes
+        if device != "cpu" and device not in self._backends:
+            try:
+                self._backends[device] = backend_of(device)
+            except NbmemError as error:  # The user's own handlers would catch it.
+                self.refusal = str(error)
+                raise TrialOver from None
         if is_old:
             allocation = Allocation(device, nbytes, self._existing[key], -1, key, 0, None)
         else:
@@ -243,9 +263,8 @@ class Trace(TorchDispatchMode):
         return self.allocations
 
 
-def _freed_so_far(gpu: Any) -> int:
-    statistics = torch.cuda.memory_stats_as_nested_dict(gpu) if gpu is not None else {}
-    return int(statistics.get("requested_bytes", {}).get("all", {}).get("freed", 0))
+def _sums_the_batch(func: Any, args: Any) -> bool:
+    return bool(func is torch.ops.aten.sum.dim_IntList and args[1] and 0 in args[1])
 
 
 @functools.cache

@@ -27,7 +27,10 @@ def explain(
         return None
     failure = Failure(snapshot, report, request, limit, earlier)
     cause = causes.main_cause(failure)
-    more = [*causes.about_neighbors(failure, cause), *filter(None, [cause.alternative])]
+    more = [
+        *causes.about_neighbors(failure, cause),
+        *filter(None, [cause.alternative, causes.about_cap(failure)]),
+    ]
     on_device = (row for row in report.holders if row.device == request.device)
     holders = [row for row in on_device if _MINOR_HOLDER * row.reachable >= failure.used]
     return OutOfMemory(
@@ -42,4 +45,5 @@ def explain(
         workers=report.workers if request.device == "cpu" else (),
         neighbors=failure.neighbors,
         _in_traceback=failure.in_traceback,
+        _headline=request.cause.headline if request.cause else "",
     )

@@ -37,11 +37,15 @@ class Cause(NamedTuple):
 
 def main_cause(failure: Failure) -> Cause:
     """A cause from outside the cell only counts if it is as large as what the cell needed."""
+    if known := failure.request.cause:
+        return Cause(known.name, 0, known.summary, known.advice)
     if (failure.request.nbytes or 0) > failure.total > 0:
         return too_large(failure, None)
     earlier, leaks, idle = earlier_error(failure), stale(failure), unused(failure)
     spare = [each for each in (earlier, leaks, idle) if each]
-    others = filter(None, (other_process(failure), other_library(failure), fragmentation(failure)))
+    # What others have does not count against a cap on this process.
+    outsiders = () if failure.request.cap else (other_process, other_library, outside_pytorch)
+    others = filter(None, (*(each(failure) for each in outsiders), fragmentation(failure)))
     found = [each for each in spare if each.nbytes >= failure.needed][:1]  # The first costs the user least.
     found += [each for each in others if each.nbytes >= failure.needed]
     own = (
@@ -51,7 +55,11 @@ def main_cause(failure: Failure) -> Cause:
     largest_spare = max(spare, key=lambda each: each.nbytes, default=None)
     cause = max(found, key=lambda each: each.nbytes, default=None) or too_large(failure, largest_spare)
     # The user may have no say over another process, so unused variables that would do are named too.
-    if cause.name in ("other-process", "other-library") and idle and idle.nbytes >= failure.needed:
+    if (
+        cause.name in ("other-process", "other-library", "outside-pytorch")
+        and idle
+        and idle.nbytes >= failure.needed
+    ):
         return cause._replace(alternative=f"Or make room here: {idle.summary} {idle.advice}")
     return cause
 
@@ -118,25 +126,39 @@ def unused(failure: Failure) -> Cause | None:
 
 
 def other_process(failure: Failure) -> Cause | None:
-    device, request, name = failure.device, failure.request, "Another process"
-    others = failure.limit.others if failure.is_ram else device.other_processes
-    whose, advice = "other processes, often other notebooks' kernels", ""
-    if others is None and request.allocated is not None:  # The driver does not say, but the error does.
-        accounted = (request.free or 0) + request.allocated + (request.unallocated or 0)
-        others = failure.total - accounted - _largest_context(failure)
-        name, advice = "Not PyTorch", failure.ledger.limit_other_libraries()
-        whose = "other processes, or by another library in this kernel"
+    others = failure.limit.others if failure.is_ram else failure.device.other_processes
     share = thresholds.OTHERS_SHARE_OF_RAM if failure.is_ram else thresholds.OTHERS_SHARE_OF_A_GPU
     if not others or others < share * failure.total:
         return None
-    ending = "`%memtop` lists the processes. End those that you do not need."
-    advice = f"{ending} {advice or failure.enough(others)}"
-    return Cause("other-process", others, f"{name}: {size(others)} is held by {whose}.", advice)
+    summary = f"Another process: {size(others)} is held by other processes, often other notebooks' kernels."
+    advice = f"`%memtop` lists the processes. End those that you do not need. {failure.enough(others)}"
+    return Cause("other-process", others, summary, advice)
+
+
+def outside_pytorch(failure: Failure) -> Cause | None:
+    """The driver hides sizes by process, so another library cannot be told from another process."""
+    outside = failure.device.outside or 0
+    beyond_context = outside - _largest_context(failure)
+    if beyond_context < max(1, thresholds.OTHERS_SHARE_OF_A_GPU * failure.total):
+        return None
+    summary = (
+        f"Not PyTorch: {size(outside)} is held by another library in this kernel, or by other processes. "
+        "The driver does not tell which."
+    )
+    advice = f"{failure.ledger.limit_other_libraries()} `%memtop` lists the processes that it can see."
+    return Cause("outside-pytorch", beyond_context, summary, advice.strip())
+
+
+def about_cap(failure: Failure) -> str:
+    cap, limit = failure.request.cap, failure.device.limit
+    if not cap or not limit or cap >= limit:
+        return ""
+    return f"This process's memory fraction caps it at {size(cap)} of the device's {size(limit)}."
 
 
 def about_neighbors(failure: Failure, cause: Cause) -> list[str]:
     """The largest of them if they are the cause, and otherwise a notebook that has much of the device."""
-    if cause.name == "other-process":
+    if cause.name in ("other-process", "outside-pytorch"):
         return [sentence(each) for each in failure.neighbors[:_MOST_NEIGHBORS]]
     notebooks = (each for each in failure.neighbors if each.notebook)
     large = (each for each in notebooks if (each.bytes or each.cached or 0) >= failure.needed)

@@ -40,7 +40,7 @@ class Failure:
         heap, history, device = snapshot.heap, snapshot.history, report.devices[request.device]
         self.ledger, self.is_ram = snapshot.ledgers[device.name], device.name == "cpu"
         self.device = device = replace(device, limit=limit.total) if self.is_ram else device
-        self.total = device.limit or 0
+        self.total = request.cap or device.limit or 0
         if self.is_ram:
             self.used, free = device.counted or 0, limit.room
         else:

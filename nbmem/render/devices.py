@@ -23,6 +23,10 @@ _MEANINGS = {
     "other processes": "Other notebooks and programs on this GPU. %memtop lists them.",
 }
 _POOLS = "What JAX or TensorFlow has reserved, with the driver's own share."
+_OUTSIDE = "The driver's share, other libraries and other processes, which the driver does not tell apart."
+_PRIVATE_POOLS = "Kept for captured graphs and MemPool objects, until they are deleted."
+_PINNED = "Page-locked RAM that PyTorch has freed and keeps for reuse, until a cleanup gives it back."
+_ACCELERATORS = "This GPU has no memory of its own, so its bar is a part of this one."
 
 
 def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
@@ -31,10 +35,14 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
     suspect = total(findings, "suspect", device.name)
     cached, fragmented = device.cached, device.fragmented
     libraries, unattributed = device.libraries, device.unattributed
+    in_gpu, pinned = device.accelerators or 0, device.pinned_cache or 0
     if device.counted is not None:  # The parts must add up to it, so they leave out what it leaves out.
         leaked = min(leaked, written)
         suspect = min(suspect, written - leaked)
         rest = device.counted - (device.workers or 0) - written
+        in_gpu = min(in_gpu, rest)
+        pinned = min(pinned, rest - in_gpu)
+        rest -= in_gpu + pinned
         cached = min(cached or 0, rest)
         fragmented = min(fragmented or 0, rest - cached)
         libraries = max(0, min((libraries or 0) - _in_code(device), rest - cached - fragmented))
@@ -45,7 +53,7 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
         "suspect": suspect,
         "cached": cached,
         "fragmented": fragmented,
-        "workspace": device.workspace,
+        "workspace": (device.workspace or 0) - (device.private_pools or 0),
         "libraries": libraries,
         "unattributed": unattributed,
         "context": device.context,
@@ -57,10 +65,18 @@ def device_bar(device: Device, findings: Sequence[Finding]) -> DeviceBar:
     if device.name == "cpu":
         labels["libraries"], meanings = "libraries (estimated)", _MEANINGS
     parts = [Part(labels.get(kind, kind), n, kind, meanings[kind]) for kind, n in amounts.items() if n]
-    whole = sum(part.nbytes for part in parts)
-    return DeviceBar(
-        f"{device_name(device.name)}  {_level(device, whole)}", parts, max(whole, device.limit or 0)
+    rarer = (
+        Part("graph pools", device.private_pools or 0, "workspace", _PRIVATE_POOLS),
+        Part("pinned cache", pinned, "cached", _PINNED),
+        Part("on the GPU", in_gpu, "context", _ACCELERATORS),
+        Part("outside PyTorch", device.outside or 0, "other processes", _OUTSIDE),
     )
+    parts += (part for part in rarer if part.nbytes)
+    whole = sum(part.nbytes for part in parts)
+    title = (
+        f"{device_name(device.name)}  {_level(device, whole - (device.outside or 0))}{_free(device, whole)}"
+    )
+    return DeviceBar(title, parts, max(whole, device.limit or 0))
 
 
 def _in_code(device: Device) -> int:
@@ -93,6 +109,14 @@ def _level(device: Device, in_parts: int) -> str:
     )
 
 
+def _free(device: Device, in_parts: int) -> str:
+    """RAM's figure moves with every other process, so it is shown only if the bar would mislead."""
+    if device.free is None:
+        return ""
+    is_telling = device.name != "cpu" or 2 * device.free < (device.limit or 0) - in_parts
+    return f", {size(device.free)} free" if is_telling else ""
+
+
 def device_blocks(device: Device, findings: Sequence[Finding]) -> list[Block]:
     notes = [*not_counted(device), *unknowns(device)]
     return [device_bar(device, findings), *(Line(text, "quiet") for text in notes)]
@@ -113,4 +137,6 @@ def unknowns(device: Device) -> Iterator[str]:
 
 
 def total(findings: Sequence[Finding], verdict: str, device: str | None = None) -> int:
-    return sum(f.bytes for f in findings if f.verdict == verdict and device in (None, f.device))
+    return sum(
+        f.bytes for f in findings if f.verdict == verdict and f._is_unwanted and device in (None, f.device)
+    )

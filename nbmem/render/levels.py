@@ -45,7 +45,7 @@ def _verdict(report: Report, name: str) -> str:
 
 def _allocated_and_reserved(name: str, usage: Usage, cells: Iterable[Cell]) -> str:
     text = f"PyTorch has {size(usage.used)} allocated and {size(usage.reserved)} reserved."
-    if usage.peak - usage.used < wording.MIB:
+    if usage.peak is None or usage.peak - usage.used < wording.MIB:
         return text
     raised = (run for run in cells if run.peak.get(name) and run.start[name] + run.peak[name] == usage.peak)
     where = next((f", in cell {run.cell}" for run in raised if run.cell), "")

@@ -122,7 +122,10 @@ def amount_of(findings: Sequence[Finding], names_devices: bool = False) -> str:
 
 def verdict_sentence(findings: Sequence[Finding], device: Device | None, names_devices: bool = False) -> str:
     leaked, suspect, cached = (
-        amount_of([finding for finding in findings if finding.verdict == verdict], names_devices)
+        amount_of(
+            [finding for finding in findings if finding.verdict == verdict and finding._is_unwanted],
+            names_devices,
+        )
         for verdict in ("leak", "suspect", "cache")
     )
     amounts = (leaked, "is leaked"), (suspect, "is probably unwanted")
@@ -130,6 +133,8 @@ def verdict_sentence(findings: Sequence[Finding], device: Device | None, names_d
     if nbytes := unexplained(device):
         joint = ", and" if leaked or suspect else " in what nbmem can see, but"
         problems += f"{joint} {size(nbytes)}{' of RAM' if names_devices else ''} is unexplained"
+    for full in (finding.device for finding in findings if not finding._is_unwanted):
+        problems += f"; {full} has likely spilled into RAM"
     return _capitalised(f"{problems}; {cached} is only cache." if cached else f"{problems}.")
 
 
@@ -334,7 +339,7 @@ def code_below(finding: Finding) -> str:
 def out_of_memory_blocks(result: OutOfMemory) -> list[Block]:
     asked = f" A request for {size(result.requested)} failed." if result.requested else ""
     what = "RAM" if result.device.name == "cpu" else f"memory on {result.device.name}"
-    blocks: list[Block] = [Line(f"Out of {what}.{asked}")]
+    blocks: list[Block] = [Line(result._headline or f"Out of {what}.{asked}")]
     blocks += [Line(result.summary, "heading"), *map(Line, result.advice.splitlines())]
     details: list[Block] = device_blocks(result.device, result.findings)
     details += _holder_table(result.holders)

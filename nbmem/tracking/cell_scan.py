@@ -15,6 +15,7 @@ from typing import Any
 from nbmem.analysis import estimate
 from nbmem.analysis.scan import Scope
 from nbmem.devices import host
+from nbmem.devices import registry as backends
 from nbmem.heap import DISK, WORKERS, Allocation, Extent, frames, safe_access
 from nbmem.heap.python_data import PythonData
 from nbmem.heap.walk import Walk, reach
@@ -207,6 +208,7 @@ class BytesByName:
 
     def update(self, scan: CellScan, gone: Collection[str]) -> None:
         self.drop_freed()
+        backends.note_in_use(extent.device for extent in scan.extents.values())
         borrowed = {node: extent for node, extent in scan.extents.items() if not extent.own}
         resolved = host.resolve(borrowed, malloc_is_readable=False)
         for node, extent in scan.extents.items():

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbmem.devices import Usage, host
@@ -19,6 +19,7 @@ from nbmem.wording import MIB
 INTERVAL = 0.02  # seconds
 _LINE_INTERVAL = 0.002
 _MOST_POINTS = 120
+_RESETS = {"reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"}
 _STEADY = 2 * MIB  # The first call of a function reads a few pages of its library from the file.
 
 
@@ -75,6 +76,8 @@ class CellSampler(Sampler):
         self.in_workers = 0  # The guard notes the most that it has seen.
         self._start = backends.usage()
         self._highest = {device: usage.used for device, usage in self._start.items()}
+        self._peaks = {device: usage.peak for device, usage in self._start.items()}  # as last read
+        self._was_reset = set[str]()
         self._gaps: tuple[int, ...] = ()  # the least and the most that the two measures of RAM differed by
         self._points = [(0.0, self._as_counted(self._start))]
         self._spacing, self._traced = INTERVAL, set[str]()
@@ -91,10 +94,9 @@ class CellSampler(Sampler):
         if ended:
             peaks = {name: ended.start[name] + peak for name, peak in ended.peak.items()}
         else:
-            before = {name: each.peak for name, each in self._start.items()}
-            peaks = {
-                name: now.peak for name, now in backends.usage().items() if now.peak > before.get(name, 0)
-            }
+            before = {name: each.peak or 0 for name, each in self._start.items()}
+            now = {name: each.peak or 0 for name, each in backends.usage().items()}
+            peaks = {name: peak for name, peak in now.items() if peak > before.get(name, 0)}
         peaks["cpu"] = ended._counted.peak if ended and ended._counted else 0
         for device, peak in peaks.items() if len(points) > 1 else ():
             highest, at = max((points[at][1].get(device, 0), at) for at in range(1, len(points)))
@@ -108,11 +110,29 @@ class CellSampler(Sampler):
         self._gaps = min(gaps), max(gaps)
         return curve_levels(usage, counted)
 
+    def _note_levels(self, usage: dict[str, Usage]) -> None:
+        """A peak counter that has moved shows a level of this run. One that has fallen was reset."""
+        levels = {}
+        for device, now in usage.items():
+            last, peak = self._peaks.get(device) or 0, now.peak or 0
+            levels[device], self._peaks[device] = max(now.used, peak if peak != last else 0), now.peak
+            if peak < last:
+                self._was_reset.add(device)
+        self._highest = _highest(self._highest, levels)
+
+    def _is_exact(self, device: str, old: Usage, now: Usage, words: Collection[str]) -> bool:
+        if device in self._traced or now.peak is None:
+            return device in self._traced
+        if now.ever is not None and (device in self._was_reset or not _RESETS.isdisjoint(words)):
+            # The counter may have lost a higher level, unless this one has all that the run allocated.
+            return self._highest[device] - old.used == now.ever - (old.ever or 0)
+        return now.peak > (old.peak or 0) or self._highest[device] >= now.peak == old.peak
+
     def sample(self) -> None:
         """A long run gets fewer points a second. Each is the highest of the samples that it stands for."""
         usage, points = backends.usage(), self._points
-        levels = {device: each.used for device, each in usage.items()}
-        self._highest, now = _highest(self._highest, levels), self._as_counted(usage)
+        self._note_levels(usage)
+        now = self._as_counted(usage)
         if len(points) > 1 and self.seconds - points[-1][0] < self._spacing:
             points[-1] = points[-1][0], _highest(points[-1][1], now)
         else:
@@ -133,18 +153,30 @@ class CellSampler(Sampler):
             self._traced |= {device for device, (_, is_complete) in traced.items() if is_complete}
             tops = {device: usage.used + traced.get(device, (0, False))[0] for device, usage in end.items()}
             self._highest = _highest(self._highest, tops)
+            self._note_levels(end)
         start, change, peak, at_least = {}, {}, {}, []
         for device, now in end.items():
             old, highest = self._start.get(device, Usage(0, 0, 0)), self._highest[device]
-            if now.peak != old.peak:  # A lower one means that the user reset it during this run.
-                highest = max(highest, now.peak)
             start[device], change[device], peak[device] = old.used, now.used - old.used, highest - old.used
-            if not (device in self._traced or now.peak > old.peak or highest >= now.peak == old.peak):
+            if not self._is_exact(device, old, now, words):
                 at_least.append(device)
         figures = ByName(start), ByName(change), ByName(peak)
         counted = self._counted_ram(start["cpu"] + peak["cpu"], is_exact="cpu" not in at_least)
         return Cell(
             cell, seconds, *figures, tuple(at_least), failed, workers=self.in_workers, _counted=counted
+        )
+
+    def with_late_devices(self, run: Cell) -> Cell:
+        """Adds a device that was only found to be in use by the scan after the run, which started it."""
+        late = {device: level for device, level in backends.levels().items() if device not in run.start}
+        if not late:
+            return run
+        return replace(
+            run,
+            start=ByName({**run.start, **dict.fromkeys(late, 0)}),
+            change=ByName({**run.change, **late}),
+            peak=ByName({**run.peak, **late}),
+            peak_at_least=(*run.peak_at_least, *late),
         )
 
     def _counted_ram(self, resident_peak: int, is_exact: bool) -> CountedRam:

@@ -2,14 +2,12 @@ import contextlib
 
 import pytest
 
-from support.gpu import prepare
-from support.kernel import Kernel
+from support.gpu import GpuKernel, prepare
 
 
 @pytest.fixture(scope="module")
 def shared_kernel(gpu_environment):
-    with Kernel(**gpu_environment) as kernel:
-        kernel.warm_up()
+    with GpuKernel(gpu_environment) as kernel:
         yield kernel
 
 
@@ -24,7 +22,7 @@ def notebook(shared_kernel):
 
 def starter(environment):
     with contextlib.ExitStack() as kernels:
-        yield lambda **variables: prepare(kernels.enter_context(Kernel(**environment | variables)))
+        yield lambda **variables: prepare(kernels.enter_context(GpuKernel(environment, **variables)))
 
 
 @pytest.fixture

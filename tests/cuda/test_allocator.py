@@ -1,6 +1,7 @@
 """nbmem against PyTorch's real caching allocator."""
 
 import pytest
+import torch
 
 from support.kernel import MIB
 
@@ -21,10 +22,19 @@ for trial in range(25):
 """
 
 
-@pytest.mark.parametrize("settings", ["", "expandable_segments:True", "max_split_size_mb:32"])
+LARGE_PAGES = "expandable_segments:True,large_segment_size_mb:32"
+
+
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True", "max_split_size_mb:32", LARGE_PAGES])
 def test_the_parts_add_up_and_cached_is_what_empty_cache_returns(start, settings):
+    if settings == LARGE_PAGES and torch.__version__ < "2.12":
+        pytest.skip("This torch may not have that setting.")
     kernel = start(PYTORCH_CUDA_ALLOC_CONF=settings)
     kernel.run(CHURN)
+    assert (
+        kernel.value("torch.cuda.memory._snapshot()['allocator_settings']['PYTORCH_CUDA_ALLOC_CONF']")
+        == settings
+    )
     assert kernel.value("wrong") == []
     assert sum(map(bool, kernel.value("cached"))) > 15
     result = kernel.value("nbmem.cleanup('held', undo=False).to_dict()")
@@ -68,10 +78,59 @@ def test_workspaces_raw_blocks_and_dlpack_views(start):
     assert device["workspace"] == allocated - 50 * MIB > 0
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "mib"), [("CUBLAS_WORKSPACE_CONFIG", ":4096:3", 12), ("CUDASIM_SM", "120", 32)]
+)
+def test_the_workspace_where_torch_does_not_tell_its_size(simulate, variable, value, mib):
+    if variable == "CUDASIM_SM" and torch.__version__ < "2.14":
+        pytest.skip("This torch may give the smaller workspace to that GPU.")
+    kernel = simulate(TORCH_CUBLAS_WORKSPACE_CACHE="1", **{variable: value})
+    kernel.run("""
+        torch.ones(64, 64, device='cuda').mm(torch.ones(64, 64, device='cuda'))
+        vars(torch._C).pop('_cuda_getCublasWorkspaceSize', None);
+    """)
+    assert kernel.value("gpu()['workspace'], gpu()['unattributed']") == [mib * MIB, 0]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Older versions count pinned memory differently.")
+def test_the_pinned_cache(notebook):
+    ram = "nbmem.report().devices['cpu'].pinned_cache"
+    notebook.run("mib(1); x = torch.empty(2**24, pin_memory=True)")
+    assert notebook.value(ram) is None
+    notebook.run("del x")
+    assert notebook.value(ram) == 64 * MIB and "64 MiB pinned cache" in notebook.run("%memreport").text
+    assert notebook.value("nbmem.cleanup().returned['cpu']") > 60 * MIB and notebook.value(ram) is None
+
+
+def test_a_reset_of_the_peak_makes_it_a_lower_bound(notebook):
+    def peak_of(code):
+        notebook.cells("mib(1); torch.cuda.reset_peak_memory_stats()", code)
+        cell = notebook.value("nbmem.cells()[-1].to_dict()")
+        return cell["peak"]["cuda:0"] / MIB, "cuda:0" in cell["peak_at_least"]
+
+    assert peak_of("mib(150); torch.cuda.reset_peak_memory_stats(); mib(120);") in [(120, True), (150, True)]
+    assert peak_of("%%memtrack\nmib(150); torch.cuda.reset_peak_memory_stats(); mib(120);") == (150, False)
+    # This reset is hidden, as a library's would be. Two more samples are taken before and after it.
+    notebook.run("""
+        import threading
+        from nbmem.session import session
+        def wait():
+            sampled = threading.Semaphore(0)
+            session.tracker.sample = sampled.release
+            sampled.acquire(), sampled.acquire()
+            del session.tracker.sample
+        reset = torch.cuda.reset_peak_memory_stats
+    """)
+    assert peak_of("mib(150); wait(); reset(); wait(); mib(120);") == (150, True)
+
+
 def test_a_graphs_pool_is_cache_only_once_the_graph_is_gone(start):
     kernel = start()
     kernel.run("graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph):\n    mib(100)")
-    assert kernel.value("gpu()['fragmented']") >= 100 * MIB
+    kernel.run("del torch._C._CUDAGraph, torch._C._MemPool")  # nbmem needs neither name.
+    device, reserved = kernel.value("gpu(), torch.cuda.memory_reserved()")
+    assert device["workspace"] >= device["private_pools"] >= 100 * MIB > 10 * device["fragmented"]
+    assert kernel.value("parts(gpu())") == reserved and "graph pools" in kernel.run("%memreport").text
     assert kernel.value("gpu()['cached'] == emptied()")
     kernel.run("del graph")
     cached, returned = kernel.value("gpu()['cached'], emptied()")

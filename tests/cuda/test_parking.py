@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from support.gpu import prepare
-from support.kernel import Kernel
+from support.gpu import GpuKernel, prepare
 
 LOAD = """
     def load(n=26):
@@ -19,7 +18,7 @@ LOAD = """
 
 @pytest.fixture(scope="module")
 def small_gpu(simulated_environment):
-    with Kernel(**simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
+    with GpuKernel(simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
         kernel.warm_up()
         yield kernel
 
@@ -156,7 +155,7 @@ def test_an_object_around_a_transformer(notebook):
 
 
 def test_the_way_to_disk_and_back_needs_no_room_in_ram(simulated_environment):
-    with Kernel(**simulated_environment) as kernel:
+    with GpuKernel(simulated_environment) as kernel:
         prepare(kernel).run("""
             def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
             model = nn.Sequential(*(nn.Linear(768, 3072, device="cuda") for _ in range(40)))

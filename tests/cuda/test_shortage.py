@@ -5,8 +5,7 @@ import textwrap
 
 import pytest
 
-from support.gpu import prepare
-from support.kernel import Kernel
+from support.gpu import GpuKernel, prepare
 
 VGG = """
 class VGG(nn.Module):
@@ -47,15 +46,15 @@ def step(n):
 
 @pytest.fixture(scope="module")
 def small_gpu(simulated_environment):
-    with Kernel(**simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
-        kernel.run("import torch._dynamo")
+    with GpuKernel(simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
         yield kernel
 
 
 @pytest.fixture
 def notebook(small_gpu):
     prepare(small_gpu).run(
-        "os.environ['CUDASIM_FOREIGN_MIB'] = '0'; torch.cuda.set_per_process_memory_fraction(1.0)"
+        "os.environ.update(CUDASIM_FOREIGN_MIB='0', CUDASIM_NVML_PROCESSES='')\n"
+        "torch.cuda.set_per_process_memory_fraction(1.0)"
     )
     return small_gpu
 
@@ -201,8 +200,13 @@ def test_another_library_in_the_kernel(notebook):
         assert runtime.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(500 * 2**20)) == 0
     """)
     text = explained(notebook, "mib(400)")
+    hidden = explained(notebook, "os.environ['CUDASIM_NVML_PROCESSES'] = 'nomemory'; mib(400)")
     notebook.run("runtime.cudaFree(block); mib(400);")
     assert text.splitlines()[1].startswith("Another library in this kernel: 800 MiB")
+    assert hidden.splitlines()[1].startswith(
+        "Not PyTorch: 800 MiB is held by another library in this kernel, or"
+    )
+    assert "End those" not in hidden
 
 
 def test_fragmentation(notebook):
@@ -220,6 +224,18 @@ def test_another_process(notebook):
     assert "The job is too large" in explained(notebook, "mib(900)")
 
 
+@pytest.mark.parametrize("view", ["", "nomemory"])
+def test_a_memory_fraction_is_not_blamed_on_others(notebook, view):
+    notebook.run(f"os.environ.update(CUDASIM_FOREIGN_MIB='300', CUDASIM_NVML_PROCESSES={view!r})")
+    text = explained(notebook, "torch.cuda.set_per_process_memory_fraction(0.25); x = mib(200); mib(100)")
+    assert "caps it at 256 MiB of the device's 1.0 GiB" in text and "process:" not in text
+    assert "Not PyTorch" not in text
+
+
+def test_an_error_with_new_words_is_known_by_its_class(notebook):
+    assert explained(notebook, "x = mib(1); raise torch.OutOfMemoryError('It is full.')")
+
+
 def test_parking_is_offered_beside_another_process(notebook):
     notebook.run("os.environ['CUDASIM_FOREIGN_MIB'] = '400'; painter = nn.Linear(8192, 8192, device='cuda')")
     text = explained(notebook, "mib(150)")
@@ -228,7 +244,7 @@ def test_parking_is_offered_beside_another_process(notebook):
 
 
 def test_the_first_tensor_on_the_device_is_too_large(simulated_environment):
-    with Kernel(**simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
+    with GpuKernel(simulated_environment, CUDASIM_CAPACITY_MIB="1024") as kernel:
         kernel.run("%load_ext nbmem\nimport torch")
         assert "The job is too large" in explained(kernel, "big = torch.empty(200 * 2**20, device='cuda')")
 

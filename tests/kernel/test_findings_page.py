@@ -10,11 +10,13 @@ from nbmem.devices.registry import BACKENDS
 from nbmem.rules.registry import RULES
 from support import needs_glibc, require
 from support.forked import ForkedKernel
-from support.kernel import MIB, Kernel
+from support.gpu import GpuKernel
+from support.kernel import MIB
 
 PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
 BLOCK = re.compile(r"^```ipython ?(\w*)\n(.*?)^```", re.M | re.S)
 CELL = re.compile(r"^In \[(\d+)(?:-(\d+))?\]: (.*(?:\n   \.\.\.: .*)*)", re.M)
+MPS = '.to("mps")'  # Such an example runs on CUDA, with a stand-in for the counters of MPS.
 SETUP = BLOCK.search(PAGE)[2]
 
 
@@ -56,8 +58,13 @@ def measurement(finding):
 def kernel(request, example):
     if "pyarrow" in example.cause:
         require("pyarrow")
-    if ".cuda()" in example.cause:
-        with Kernel(**request.getfixturevalue("gpu_environment")) as started:
+    if example.kind == "spill":
+        with GpuKernel(request.getfixturevalue("simulated_environment"), CUDASIM_SPILL="1") as started:
+            yield started
+    elif ".cuda()" in example.cause or MPS in example.cause:
+        with GpuKernel(request.getfixturevalue("gpu_environment")) as started:
+            if MPS in example.cause:
+                started.run("__import__('stand_ins').as_mps()")
             yield started
     else:
         # Each example gets a new kernel, since what an allocator keeps depends on all that ran before.
@@ -75,7 +82,7 @@ def test_an_example(kernel, example):
         return [each for each in found if each["verdict"] != "cache" or each["kind"] == example.kind]
 
     kernel.run(SETUP)
-    run(kernel, example.cause)
+    run(kernel, example.cause.replace(MPS, ".cuda()"))
     (finding,) = findings()
     assert finding["kind"] == example.kind
     if example.rule:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support import needs_linux
+
 MLP = """
 model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256), nn.Tanh())
 x = torch.ones(512, 256)
@@ -31,6 +33,21 @@ def test_it_is_explained_unasked_and_the_frames_stay(notebook, code, expected):
 )
 def test_other_errors_get_nothing(notebook, code):
     assert notebook.run(code, raises=True).text == ""
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("signal", "expected"),
+    [
+        ("SIGKILL", "killed from outside.\nThe likely cause is that RAM"),
+        ("SIGBUS", "through /dev/shm, which has"),
+    ],
+)
+def test_a_worker_that_gets_a_signal(notebook, signal, expected):
+    notebook.run(f"import os, signal\ndef die(batch): os.kill(os.getpid(), signal.{signal})")
+    cell = "for _ in torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=die): pass"
+    text = notebook.run(cell, raises=True).text
+    assert expected in text and "Out of RAM" not in text
 
 
 @pytest.mark.parametrize(("cell", "is_about_them"), [("", False), ("sum(losses); ", True)])

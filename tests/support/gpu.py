@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.forked import ForkedKernel
+
 CUDASIM = Path(__file__).parent.parent / "cudasim"
 _TRY_CUDA = "import json, os, torch; torch.ones(1, device='cuda'); print(json.dumps(dict(os.environ)))"
 
@@ -63,6 +65,18 @@ def emptied():
     torch.cuda.empty_cache()
     return before - torch.cuda.memory_reserved()
 """
+
+
+class GpuKernel(ForkedKernel):
+    """Forked from a process that has imported torch and not touched CUDA, so each has GPUs of its own.
+
+    `variables` are set after that import. That is soon enough for all but the choice of allocator.
+    """
+
+    def __init__(self, environment, **variables):
+        super().__init__("torch._dynamo", "pandas", **environment)
+        self.run(f"__import__('os').environ.update({variables!r})")
+        self.warm_up()
 
 
 def prepare(kernel):

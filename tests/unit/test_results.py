@@ -126,6 +126,7 @@ def test_the_schema(script):
         "swapped",
         "unwritten",
         "libraries",
+        "free",
     ]
     assert data["holders"][0].keys() >= {"name", "device", "retained", "reachable", "cell"}
     finding = next(each for each in data["findings"] if each["kind"] == "graph")

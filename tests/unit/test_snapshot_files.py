@@ -59,14 +59,15 @@ def read(tmp_path):
 @pytest.mark.parametrize("protocol", range(6))
 def test_breakdown(read, protocol):
     report = read(pickle.dumps(SNAPSHOT, protocol))
-    unknown = dict.fromkeys(["limit", "used", "context", "other_processes"])
+    unknown = dict.fromkeys(["limit", "used", "free", "context", "other_processes"])
     assert report.to_dict()["devices"] == {
         "cuda:0": unknown
         | {
             "live": 2 * MIB,
             "cached": 100 * MIB,
-            "fragmented": 268 * MIB - WORKSPACE,
-            "workspace": WORKSPACE,
+            "fragmented": 218 * MIB - WORKSPACE,
+            "workspace": WORKSPACE + 50 * MIB,
+            "private_pools": 50 * MIB,
             "unattributed": 0,
         },
         "cuda:1": unknown

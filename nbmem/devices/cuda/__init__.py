@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, as PyTorch's caching allocator and the driver see them.
+"""NVIDIA's GPUs, and AMD's under ROCm, as PyTorch's caching allocator and the driver see them.
 
 PyTorch reserves segments from the driver, hands out blocks from them, and keeps freed blocks for reuse.
 `allocator` works out from a snapshot of those what `empty_cache()` would return, and `nvml` gets what
@@ -10,21 +10,20 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
-from nbmem import wording
-from nbmem.devices import Backend, FailedAllocation, HolderAt, Ledger, PeakReader, Share, Usage, amount_in
-from nbmem.devices.cuda import nvml
-from nbmem.devices.cuda.allocator import DEFAULT_POOL, DEFAULT_WORKSPACE, ROUNDING, Allocator, parse_segment
+from nbmem import thresholds, wording
+from nbmem.devices import Event, HolderAt, InRam, Ledger, PeakReader, Share
+from nbmem.devices.counters import NO_ANSWER, CudaLike, ask, index_of
+from nbmem.devices.cuda import nvml, replay, settings
+from nbmem.devices.cuda.allocator import DEFAULT_POOL, ROUNDING, Allocator, parse_segment
 from nbmem.heap import Extent, gc_queries, safe_access
 from nbmem.records import ByName, Device, Finding
+from nbmem.wording import MIB
 
-_OUT_OF_MEMORY = re.compile(
-    r"CUDA out of memory|CUDA error: out of memory|CU\w+_STATUS_ALLOC_FAILED|Allocation on device"
-)
 _MOST_EVENTS = 100_000  # about 10 MB, and a quarter of a second to read
 _OTHER_LIBRARIES = {
     "jax": "JAX takes 75% of a GPU unless it starts with `XLA_PYTHON_CLIENT_PREALLOCATE=false`.",
@@ -34,79 +33,53 @@ _OTHER_LIBRARIES = {
 _SIGNS = {"alloc": 1, "free_requested": -1}
 
 
-class Cuda(Backend):
-    cache_kinds = ("cuda-cache", "fragmentation")
+class Cuda(CudaLike):
+    kind = "cuda"
+    cache_kinds = ("cuda-cache", "fragmentation", "spill")
+    errors = re.compile(
+        r"(CUDA|HIP) out of memory|Allocation on device"  # PyTorch's allocators
+        r"|(CUDA|HIP)( driver)? error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory"
+        r"|Triton Error \[(CUDA|HIP)\]: .*out of memory"
+        r"|(CU|HIP)\w+_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|miopenStatusAllocFailed"
+    )
 
-    def usage(self, precise: bool = False) -> dict[str, Usage]:
-        torch, found = _initialised_torch(), {}
-        for index in range(torch.cuda.device_count() if torch else 0):
-            if torch._C._cuda_hasPrimaryContext(index):
-                try:
-                    stats = torch.cuda.memory_stats_as_nested_dict(index)
-                except RuntimeError:  # A plug-in allocator, such as RMM, keeps no statistics.
-                    continue
-                allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-                now = allocated["current"]
-                found[f"cuda:{index}"] = Usage(now, allocated["peak"], reserved["current"], now)
-        return found
+    def is_in_use(self, index: int) -> bool:
+        has_context: bool | None = ask(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", index)
+        return super().is_in_use(index) if has_context is None else has_context
 
     def ledger(self, name: str, buffers: Sequence[Extent]) -> Ledger:
         return CudaLedger(name, buffers)
 
-    def limit(self, name: str) -> int:
-        return int(_initialised_torch().cuda.get_device_properties(name).total_memory)
+    def unclaimed(self, name: str) -> int | None:
+        """Windows tells CUDA what it could get by evicting others, so there NVML's figure is the lower."""
+        from_nvml = nvml.unclaimed(self.key(name)) if settings.has_windows_driver() else None
+        return min((each for each in (super().unclaimed(name), from_nvml) if each is not None), default=None)
 
-    def room(self, name: str) -> int | None:
-        cuda, usage, index = _initialised_torch().cuda, self.usage()[name], int(name.removeprefix("cuda:"))
-        share = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
-        room = int(self.limit(name) * share) - usage.used
-        with contextlib.suppress(RuntimeError):  # After a device-side assert, the driver does not answer.
-            room = min(room, cuda.mem_get_info(index)[0] + usage.reserved - usage.used)
-        return room
+    def in_ram(self) -> InRam:
+        stats = ask(self.module(), "host_memory_stats") or {}
+        active = stats.get("active_bytes.current")  # Older versions have no such figure.
+        return InRam(pinned_cache=0 if active is None else max(0, stats["allocated_bytes.current"] - active))
 
     def holds_unseen_pointers(self, name: str) -> str | None:
-        return "a captured CUDA graph" if _pools_of("_CUDAGraph") else None
+        return "a captured CUDA graph" if _pools_of("CUDAGraph") else None
 
     def neighbors(self) -> Iterable[Share]:
-        torch, usage = _initialised_torch(), self.usage()
-        names = (f"cuda:{index}" for index in range(torch.cuda.device_count() if torch else 0))
-        by_uuid = {_uuid(name): name for name in names}
-        reserved = {_uuid(name): each.reserved for name, each in usage.items()}
-        return nvml.shares(by_uuid if torch else None, reserved)
-
-    def spare_cache(self) -> dict[str, int]:
-        found = {}
-        for name, usage in self.usage().items():
-            stats = _initialised_torch().cuda.memory_stats_as_nested_dict(name)
-            pinned = stats["inactive_split_bytes"]["all"]["current"]
-            found[_uuid(name)] = max(0, usage.reserved - usage.used - pinned)
-        return found
+        cuda, usage = self.module(), self.usage()
+        names = (f"cuda:{index}" for index in range(cuda.device_count() if cuda else 0))
+        by_uuid = {self.key(name): name for name in names}
+        reserved = {self.key(name): each.reserved for name, each in usage.items()}
+        found = nvml.shares(by_uuid if cuda else None, reserved)
+        unlisted = usage.keys() - {each.device for each in found}  # NVML has no ROCm, and no MIG instance.
+        return found + [each for each in (super().neighbors() if unlisted else ()) if each.device in unlisted]
 
     def release_cache(self) -> str | None:
-        if torch := _initialised_torch():
-            try:
-                torch.cuda.empty_cache()
-            except RuntimeError as error:
-                problem = str(error).partition("\n")[0]
-                return f"The CUDA cache could not be emptied ({problem}). Only a restart clears that."
-            with contextlib.suppress(AttributeError, RuntimeError):
-                torch._C._host_emptyCache()  # This one is for pinned RAM.
-        return None
+        problem = super().release_cache()
+        if (torch := _initialised_torch()) and not problem:
+            ask(torch._C, "_host_emptyCache")  # This one is for pinned RAM.
+        return problem
 
-    def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
-        if not (safe_access.is_a(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
-            return None
-        if not self.usage():  # There may have been no room even for a context.
-            return FailedAllocation("cuda:0")
-        index = re.search(r"GPU (\d+)", text)
-        free, allowed = amount_in(text, "of which {} is free"), amount_in(text, "{} allowed")
-        allocated = amount_in(text, "{} is allocated by PyTorch")
-        unallocated = amount_in(text, "{} is reserved by PyTorch but unallocated")
-        if free is not None and allowed is not None:  # The user has called `set_per_process_memory_fraction`.
-            free = max(0, min(free, allowed - (allocated or 0) - (unallocated or 0)))
-        device = f"cuda:{index[1] if index else _initialised_torch().cuda.current_device()}"
-        nbytes = amount_in(text, r"(?:Tried to allocate|Requested\s*:) {}")
-        return FailedAllocation(device, nbytes, free, allocated, unallocated)
+    def most_for_a_sum(self, name: str) -> int:
+        return int(self.module().get_device_properties(name).multi_processor_count) * MIB
 
     def trace_peaks(self) -> PeakReader | None:
         """None if the user is recording already, or this allocator cannot record."""
@@ -120,29 +93,35 @@ class Cuda(Backend):
 
 
 class CudaLedger(Ledger):
-    prevent_fragmentation = (
-        "To prevent it, start the kernel with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
-    )
+    def __init__(self, name: str, buffers: Sequence[Extent]) -> None:
+        super().__init__(name, buffers)
+        self._settings = settings.of_allocator(_initialised_torch())
+        self.prevent_fragmentation = settings.advice_on_fragmentation(self._settings)
 
     @cached_property
     def allocator(self) -> Allocator | None:
         """Only PyTorch's native allocator keeps a snapshot."""
-        torch, index = _initialised_torch(), int(self.name.removeprefix("cuda:"))
+        torch, index = _initialised_torch(), index_of(self.name)
         if torch.cuda.get_allocator_backend() != "native":
             return None
         try:
             raw = torch.cuda.memory_snapshot(include_traces=False)  # Traces make it 100 times slower.
         except TypeError:
             raw = torch.cuda.memory_snapshot()
-        segments = [segment for segment in map(parse_segment, raw) if segment.device == index]
-        has_pools = any(segment.pool != DEFAULT_POOL for segment in segments)
-        return Allocator(segments, _pools_in_use() if has_pools else (), _workspace_sizes(torch, index))
+        parsed = (parse_segment(each, self._settings) for each in raw)
+        segments = [segment for segment in parsed if segment.device == index]
+        private = {segment.pool for segment in segments} - {DEFAULT_POOL}
+        held = _pools_of("CUDAGraph", "MemPool") if private else set()
+        return Allocator(segments, private & held, settings.workspace_sizes(torch, index))
 
     def breakdown(self) -> Device:
-        usage = Cuda().usage()[self.name]
-        view = nvml.read_driver(_uuid(self.name), usage.reserved)
+        cuda = Cuda()
+        usage, free = cuda.usage()[self.name], cuda.free(self.name)
+        view = nvml.read_driver(cuda.key(self.name), usage.reserved)
         from_driver = ("used", "context", "other_processes")
         unknown = dict.fromkeys(from_driver, view.reason) if view.own is None else {}
+        if free is None:
+            unknown["free"] = NO_ANSWER
         in_pools = sum(each.nbytes for each in self.buffers if each.pool)
         if self.allocator:
             parts = self.allocator.breakdown(
@@ -155,23 +134,49 @@ class CudaLedger(Ledger):
             unknown.update(dict.fromkeys(("cached", "fragmented", "workspace"), reason))
         parts["live"] += in_pools
         rest = None if view.own is None else max(0, view.own - usage.reserved - in_pools)
+        outside = cuda.outside(self.name) if view.own is None else None
         if pools := wording.listing(
             sorted({*_libraries_with_pools(), *(each.pool for each in self.buffers)} - {""})
         ):
             unknown.setdefault("context", f"the driver does not tell it from the pool of {pools}")
         return Device(
             self.name,
-            limit=Cuda().limit(self.name),
+            limit=cuda.limit(self.name),
             used=view.own,
+            free=free,
             context=None if pools else rest,
             libraries=rest if pools else None,
             other_processes=view.others,
+            outside=outside and max(0, outside - in_pools),
             unknown=ByName(unknown),
             **parts,
         )
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterable[Finding]:
-        return self.allocator.findings(device, threshold, holder_at) if self.allocator else ()
+        yield from self._spill(device)
+        if self.allocator:
+            yield from self.allocator.findings(device, threshold, holder_at, self.prevent_fragmentation)
+
+    def _spill(self, device: Device) -> Iterator[Finding]:
+        """The Windows driver moves what does not fit into RAM, and tells nobody."""
+        cuda, limit = Cuda(), device.limit
+        reserved = cuda.usage()[self.name].reserved
+        if not limit or not (reserved > limit or settings.has_windows_driver()):
+            return
+        unclaimed, headroom = cuda.unclaimed(self.name), int(thresholds.SPILL_HEADROOM * limit)
+        if unclaimed is None or unclaimed >= headroom or reserved < headroom:
+            return
+        summary = (
+            f"PyTorch has reserved {wording.size(reserved)} on a GPU of {wording.size(limit)}, now full. "
+            "The driver has likely moved some of it to RAM. That gives no error, and makes a run far slower."
+        )
+        advice = (
+            "Free at least this much, or use a smaller batch. To get an error instead, choose "
+            '"Prefer No Sysmem Fallback" in the NVIDIA Control Panel, or call '
+            "`torch.cuda.set_per_process_memory_fraction(0.9)`."
+        )
+        short_by = max(0, reserved - limit) + headroom - unclaimed
+        yield Finding("spill", "suspect", self.name, short_by, (), None, summary, advice, _about=True)
 
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
         if allocated or not self.allocator:  # Where new tensors will land is the allocator's choice.
@@ -186,6 +191,11 @@ class CudaLedger(Ledger):
             return None
         emptiest = self.allocator.emptiest()
         return {block.address: stuck for stuck, segment in emptiest for block in segment.blocks}
+
+    def replay(self) -> Callable[[Iterable[Event], int], bool] | None:
+        if not self.allocator or any(segment.page for segment in self.allocator.segments):
+            return None
+        return partial(replay.fits, self.allocator.releasing, settings.large_segment_size(self._settings))
 
 
 def device_name(platform: str, index: int) -> str:
@@ -203,40 +213,21 @@ def _libraries_with_pools() -> Iterator[str]:
 
 
 def _initialised_torch() -> Any:
-    """The torch module if CUDA is in use. Asking `is_available()` would freeze CUDA_VISIBLE_DEVICES."""
-    torch = sys.modules.get("torch")
-    # These attributes are absent while torch is being imported.
-    is_initialized = getattr(getattr(torch, "cuda", None), "is_initialized", None)
-    return torch if is_initialized and is_initialized() else None
-
-
-def _uuid(name: str) -> str:
-    """Empty if this PyTorch does not tell."""
-    return str(getattr(_initialised_torch().cuda.get_device_properties(name), "uuid", ""))
-
-
-def _workspace_sizes(torch: Any, index: int) -> set[int]:
-    getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
-    sizes = {getattr(torch._C, name)() for name in getters if hasattr(torch._C, name)}
-    hopper = torch.cuda.get_device_properties(index).major == 9
-    return sizes or {32 * 2**20 if hopper else DEFAULT_WORKSPACE}
+    """The torch module if CUDA is in use."""
+    return sys.modules["torch"] if Cuda().module() else None
 
 
 def _pools_of(*class_names: str) -> set[tuple[int, ...]]:
-    """The pools of the live objects of `_CUDAGraph`, `_MemPool` or both. It takes a pass over the heap."""
-    bases = {name: safe_access.loaded("torch._C", name) for name in ("_CUDAGraph", "_MemPool")}
-    graph, pool = bases.values()
-    classes = [each for name in class_names if bases[name] for each in type.__subclasses__(bases[name])]
-    found = set()
-    for obj in gc_queries.instances(safe_access.subclasses(*classes)):
+    """The pools of the live objects of `CUDAGraph`, `MemPool` or both. It takes a pass over the heap."""
+    cuda = sys.modules["torch"].cuda
+    graph, found = cuda.CUDAGraph, set[tuple[int, ...]]()
+    for obj in gc_queries.instances(safe_access.subclasses(*(getattr(cuda, name) for name in class_names))):
         with contextlib.suppress(RuntimeError):  # A graph that has captured nothing has no pool.
-            found.add(tuple(graph.pool(obj) if safe_access.is_a(obj, graph) else pool.id.__get__(obj)))
+            if not safe_access.is_a(obj, graph):
+                found.add(tuple(cuda.MemPool.id.__get__(obj)))
+            else:  # In newer versions, a graph can hold several.
+                found.update(map(tuple, graph.pools(obj) if hasattr(graph, "pools") else [graph.pool(obj)]))
     return found
-
-
-def _pools_in_use() -> set[tuple[int, ...]]:
-    """The private pools of the CUDA graphs and `MemPool` objects that are alive."""
-    return _pools_of("_CUDAGraph", "_MemPool") - {DEFAULT_POOL}
 
 
 def _finish_trace(torch: Any, words: Collection[str]) -> dict[str, tuple[int, bool]]:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from nbmem import thresholds, wording
 from nbmem.devices import HolderAt, cache_finding
+from nbmem.devices.cuda.settings import large_segment_size
 from nbmem.records import Device, Finding
 from nbmem.wording import MIB
 
-DEFAULT_WORKSPACE = 2 * 4096 * 1024 + 8 * 16 * 1024  # PyTorch's default, CUBLAS_WORKSPACE_CONFIG=:4096:2:16:8
 _EMPTY_CACHE = "import torch; torch.cuda.empty_cache()"
 DEFAULT_POOL = (0, 0)
 ROUNDING = 512  # The allocator rounds each request up to a multiple of this.
-_PAGE_SIZES = {"small": 2 * MIB, "large": 20 * MIB}
+SMALL_SEGMENT = 2 * MIB
 _MOST_BLOCKS = 20  # the paths in a finding about fragmentation
 
 
@@ -54,7 +54,8 @@ class Segment:
         return sum(block.size for block in self.blocks)
 
 
-def parse_segment(raw: Mapping[str, Any]) -> Segment:
+def parse_segment(raw: Mapping[str, Any], settings: str) -> Segment:
+    pages = {"small": SMALL_SEGMENT, "large": large_segment_size(settings)}
     blocks, address = [], int(raw["address"])
     for block in raw["blocks"]:
         # Blocks that wait for another stream count as free: `empty_cache()` waits for them.
@@ -69,7 +70,7 @@ def parse_segment(raw: Mapping[str, Any]) -> Segment:
         size=int(raw["total_size"]),
         blocks=tuple(blocks),
         pool=tuple(map(int, raw.get("segment_pool_id", DEFAULT_POOL))),
-        page=_PAGE_SIZES[raw["segment_type"]] if raw.get("is_expandable") else None,
+        page=pages[raw["segment_type"]] if raw.get("is_expandable") else None,
     )
 
 
@@ -98,20 +99,27 @@ class Allocator:
         return sum(segment.releasable(starts) for segment in self.releasing)
 
     def breakdown(self, known_addresses: Iterable[int]) -> dict[str, int]:
-        """Five parts that add up to the reserved bytes."""
+        """Five parts that add up to the reserved bytes, and `private_pools` if `workspace` has any."""
         known = set(map(self.block_at, known_addresses))
         parts = {"live": 0, "workspace": 0, "unattributed": 0, "cached": self.cached()}
         for block in self.blocks:
             other = "workspace" if block.requested in self.workspace_sizes else "unattributed"
             parts["live" if block in known else other] += block.size
-        return {**parts, "fragmented": sum(segment.size for segment in self.segments) - sum(parts.values())}
+        parts["fragmented"] = (
+            sum(segment.size - segment.allocated for segment in self.releasing) - parts["cached"]
+        )
+        if in_pools := sum(segment.size for segment in self.segments) - sum(parts.values()):
+            parts |= {"workspace": parts["workspace"] + in_pools, "private_pools": in_pools}
+        return parts
 
     def emptiest(self) -> list[tuple[int, Segment]]:
         """(free bytes that cannot be returned, segment) where those exceed the bytes in use. Worst first."""
         stuck = [(s.size - s.allocated - s.releasable(), s) for s in self.releasing]
         return sorted((pair for pair in stuck if pair[0] > pair[1].allocated), key=lambda pair: -pair[0])
 
-    def findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterator[Finding]:
+    def findings(
+        self, device: Device, threshold: int, holder_at: HolderAt, prevention: str
+    ) -> Iterator[Finding]:
         if device.cached and device.cached >= threshold:
             summary = "PyTorch has cached this and will reuse it. nvidia-smi counts it as used."
             advice = "Only if another process needs it, run `torch.cuda.empty_cache()`."
@@ -140,6 +148,6 @@ class Allocator:
             f"{wording.count(len(emptiest), 'mostly empty segment')}. "
             "PyTorch will reuse it for whatever fits.",
             advice="Drop those tensors, or move them to the CPU, empty the cache and move them back. "
-            "To prevent it, start with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
+            + prevention,
             _buffers=len(pinning),
         )

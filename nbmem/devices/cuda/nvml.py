@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from nbmem import thresholds
 from nbmem.devices import Share
+from nbmem.devices.cuda import settings
 from nbmem.devices.host import process
 
 Sizes = dict[int, int | None]  # by pid
@@ -50,6 +51,8 @@ def _started() -> Iterator[Any]:
 
 def read_driver(uuid: str, reserved: int) -> DriverView:
     """This process's and everybody else's use of a GPU on which PyTorch has `reserved` bytes."""
+    if settings.is_rocm():
+        return DriverView(reason="PyTorch does not tell an AMD GPU's memory by process")
     if not uuid:
         return DriverView(reason="this PyTorch does not tell which physical GPU it uses")
     try:
@@ -59,11 +62,23 @@ def read_driver(uuid: str, reserved: int) -> DriverView:
         return DriverView(reason=str(error))
 
 
-def _query(pynvml: Any, uuid: str, reserved: int) -> DriverView:
+def unclaimed(uuid: str) -> int | None:
+    """What no process has of a GPU. NVML tells that even where it hides sizes by process."""
+    with contextlib.suppress(_Unavailable), _started() as pynvml:
+        total, used = _total_and_used(pynvml, _handle(pynvml, uuid))
+        return None if total is None or used is None else max(0, total - used)
+    return None
+
+
+def _handle(pynvml: Any, uuid: str) -> Any:
     try:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
     except pynvml.NVMLError:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+        return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+
+
+def _query(pynvml: Any, uuid: str, reserved: int) -> DriverView:
+    handle = _handle(pynvml, uuid)
     sizes = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
     if not sizes or None in sizes.values():
         return DriverView(reason="the driver hides memory by process (usual on Windows, WSL and containers)")

@@ -10,13 +10,14 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from nbmem.devices.cuda.allocator import DEFAULT_POOL, DEFAULT_WORKSPACE, Allocator, parse_segment
+from nbmem.devices.cuda.allocator import DEFAULT_POOL, Allocator, parse_segment
+from nbmem.devices.cuda.settings import DEFAULT_WORKSPACE, advice_on_fragmentation
 from nbmem.errors import NbmemError
 from nbmem.records import ByName, Device, Finding, Holder, Report, numbered
 from nbmem.wording import count
 
 _UNKNOWN = dict.fromkeys(
-    ("limit", "used", "context", "other_processes"), "a snapshot file holds only PyTorch's own memory"
+    ("limit", "used", "free", "context", "other_processes"), "a snapshot file holds only PyTorch's own memory"
 )
 _HOW = "Write one with torch.cuda.memory._dump_snapshot(path)."
 _IMPORTING_OPCODES = {"GLOBAL", "STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4"}
@@ -25,7 +26,7 @@ _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "/lib/python")
 
 def report(path: str | os.PathLike[str], threshold: int) -> Report:
     """A file has no variable names. If it has stacks, the line that allocated a block is its holder."""
-    allocators, origins = _read(path)
+    allocators, origins, settings = _read(path)
     devices, rows, findings = {}, list[Holder](), list[Finding]()
     for index, allocator in allocators.items():
         known, name = [block for block in allocator.blocks if block.address in origins], f"cuda:{index}"
@@ -36,7 +37,12 @@ def report(path: str | os.PathLike[str], threshold: int) -> Report:
             sizes[origins[block.address]] += block.size
         for line, nbytes in sizes.most_common():
             rows.append(Holder(line, name, nbytes, nbytes, None, count(counts[line], "block")))
-        findings += allocator.findings(devices[name], threshold, lambda address, _: origins.get(address))
+        findings += allocator.findings(
+            devices[name],
+            threshold,
+            lambda address, _: origins.get(address),
+            advice_on_fragmentation(settings),
+        )
     without_actions = (replace(finding, safe=False, action=None) for finding in findings)
     return Report(ByName(devices), tuple(rows), numbered(without_actions), _from_file=True)
 
@@ -46,8 +52,8 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}")
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[int, Allocator], dict[int, str]]:
-    """The allocators by the index of their GPU, and the line that allocated each block by its address."""
+def _read(path: str | os.PathLike[str]) -> tuple[dict[int, Allocator], dict[int, str], str]:
+    """The allocators by GPU, the line that allocated each block by its address, and the settings."""
     try:
         name = os.fspath(path)
         with open(os.path.expanduser(name), "rb") as file:
@@ -59,7 +65,9 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[int, Allocator], dict[int,
     data = _unpickle(content, name)
     try:
         # Early versions of PyTorch, and `memory_snapshot()`, give the bare list of segments.
-        return _interpret(data if isinstance(data, list) else data["segments"])
+        data = {"segments": data} if isinstance(data, list) else data
+        settings = str(data.get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", ""))
+        return *_interpret(data["segments"], settings), settings
     except (TypeError, KeyError, ValueError, AttributeError, IndexError, OverflowError):
         raise NbmemError(f"{name} is a pickle, but not a CUDA memory snapshot. {_HOW}") from None
 
@@ -87,10 +95,10 @@ def _unpickle(content: bytes, name: str) -> Any:
         raise NbmemError(f"{name} is truncated or damaged. Copy it again. {_HOW}") from None
 
 
-def _interpret(raw_segments: Any) -> tuple[dict[int, Allocator], dict[int, str]]:
+def _interpret(raw_segments: Any, settings: str) -> tuple[dict[int, Allocator], dict[int, str]]:
     segments, origins = [], {}
     for raw in raw_segments:
-        segments.append(parse_segment(raw))
+        segments.append(parse_segment(raw, settings))
         allocated = (block for block in raw["blocks"] if block["state"] == "active_allocated")
         for block, raw_block in zip(segments[-1].blocks, allocated, strict=True):
             if raw_block.get("frames") and block.requested != DEFAULT_WORKSPACE:
