@@ -11,6 +11,7 @@ from nbmem.heap import gc_queries
 from nbmem.heap.walk import Walk
 from nbmem.libraries import Library, stdlib
 from nbmem.libraries.arrow import Arrow
+from nbmem.libraries.colab import Colab
 from nbmem.libraries.ipython import IPython
 from nbmem.libraries.jax import Jax
 from nbmem.libraries.matplotlib import Matplotlib
@@ -37,6 +38,7 @@ LIBRARIES: list[Library] = [
     TensorFlow(),
     Matplotlib(),
     IPython(),
+    Colab(),
     StandardLibrary(),
 ]
 Answer = TypeVar("Answer")
