@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import contextvars
+import functools
 import os
 import signal
 import sys
@@ -65,6 +67,10 @@ class _CellGrowth(NamedTuple):
     used_nbmem: bool  # It ran a report or a cleanup, which is what helps near the limit.
 
 
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class Guard(Watcher):
     job = "guard against running out of memory"
 
@@ -90,14 +96,12 @@ class Guard(Watcher):
         self._request: tuple[str, Limit, Trend] | None = None  # what the main thread is asked to do
         self._unprinted: list[str] = []
         self._printer: threading.Thread | None = None
+        # ipykernel sends what is printed to the cell of the context, or else to the one that started last.
+        self._output_context = contextvars.Context()
         self._pauses, self._is_acting = 0, False
         self._is_preparing_warning = False
         self._previous_handler: Any = None
-        notebook = os.environ.get("JPY_SESSION_NAME", "")
-        kernel = os.path.basename(getattr(getattr(shell.parent, "parent", None), "connection_file", ""))
-        kills = ram.kills_so_far()
-        self._crash = crash.take(notebook, kernel, kills)
-        self._recorder = crash.Recorder(notebook, kernel, kills)
+        self._recorder, self._has_told_crash = crash.Recorder(shell), False
 
     def close(self) -> None:
         self.code_ended()
@@ -107,14 +111,22 @@ class Guard(Watcher):
             signal.signal(_SIGNAL, self._previous_handler or signal.SIG_DFL)
 
     def cell_started(self, cell: int | None, source: str) -> None:
-        if self._crash:  # It is shown in a cell, since nobody sees what is printed during startup.
-            previous_crash, self._crash = self._crash, None
-            render.show(previous_crash)
-        self._recorder.begin(cell, source)
+        kills = self._ram.kills_so_far()
+        self._recorder.begin(cell, source, kills)
+        # Nobody sees what is printed during startup, and VS Code names the notebook only after that.
+        if not self._has_told_crash:
+            self._has_told_crash = True
+            if previous_crash := self._recorder.take_previous(kills):
+                render.show(previous_crash)
         self._files = Files()
-        self.rearm()
+        self._arm()
 
     def rearm(self) -> None:
+        """The settings have changed. Unless the running cell did that, the next reading picks them up."""
+        if self._watch and _is_main_thread():
+            self._arm()
+
+    def _arm(self) -> None:
         """Start from the present level and settings."""
         level, in_workers, limits = self._read()
         self._close_stopper()
@@ -122,15 +134,15 @@ class Guard(Watcher):
         self._start, self._start_in_workers, self._used_nbmem = level - in_workers, in_workers, False
         self._watch_steps_if_near(level, limits)
         self._record(limits[0], is_running=True)
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if is_main_thread and signal.getsignal(_SIGNAL) != self._on_signal:
+        if _is_main_thread() and signal.getsignal(_SIGNAL) != self._on_signal:
             self._previous_handler = signal.signal(_SIGNAL, self._on_signal)
         self._impose_hard_limit(limits)
 
     def sampled(self, sampler: CellSampler) -> None:
         if self._unprinted and not (self._printer and self._printer.is_alive()):
             # Printing can take long enough for a fast leak to reach the limit, so it gets its own thread.
-            self._printer = threading.Thread(target=self._print_messages, name="nbmem warning", daemon=True)
+            in_cell = functools.partial(self._output_context.run, self._print_messages)
+            self._printer = threading.Thread(target=in_cell, name="nbmem warning", daemon=True)
             self._printer.start()
         if (watch := self._watch) is None:
             return
@@ -261,7 +273,7 @@ class Guard(Watcher):
                 self._files.ignore_logs()
         growth = self._find_growth(watch, limit, frame)
         if watch.is_time_to_warn(growth):
-            watch.has_warned = True
+            watch.has_warned, self._output_context = True, contextvars.copy_context()
             self._unprinted.append(messages.warning(growth))
 
     def _explain_stop(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
@@ -296,7 +308,7 @@ class Guard(Watcher):
 
     def _before_step(self, optimizer: object) -> None:
         watch, need = self._watch, 0
-        is_in_the_cell = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
+        is_in_the_cell = _is_main_thread() and os.getpid() == self._pid
         if watch is None or not is_in_the_cell or self._pauses or self._settings.guard == "off":
             return
         with self._contained("predict an optimizer's step"):
@@ -358,10 +370,13 @@ class Guard(Watcher):
 
     def _print_messages(self) -> None:
         """Never call this from the signal's handler, which may have interrupted a `print`."""
+        self._output_context = contextvars.Context()  # The cell's may hold the user's objects.
         while self._unprinted:
             print(self._unprinted.pop(0), file=sys.stderr, flush=True)
 
     def paused_for_nbmem(self) -> contextlib.AbstractContextManager[None]:
+        if not _is_main_thread():  # A report in a subshell or a thread must not leave the cell unguarded.
+            return contextlib.nullcontext()
         self._used_nbmem = True
         return self._paused()
 

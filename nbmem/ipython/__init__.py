@@ -1,7 +1,7 @@
 """The IPython extension. Loading it imports neither torch nor matplotlib.
 
 `magics` parse their `flags`, call the session and display the result. `hooks` run before and after every
-cell. `user_code` has the magics that
+cell, and `frontends` tells cells from the other code that a front end sends. `user_code` has the magics that
 run the user's own code, `panel` is the sidebar, and `checking` is the kernel's side of `nbmem check`.
 """
 

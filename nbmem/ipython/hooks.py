@@ -13,6 +13,7 @@ from nbmem import neighbors, oom, render, reports, thresholds, wording
 from nbmem.analysis.scan import Purpose
 from nbmem.devices import registry as backends
 from nbmem.devices.host.limits import nearest_that_kills
+from nbmem.ipython.frontends import is_hidden, is_in_subshell
 from nbmem.ipython.user_code import Refused, TrackedCode, comment_out_memtrack, first_line
 from nbmem.libraries.torch import moving
 from nbmem.oom.failure import EarlierError
@@ -41,7 +42,8 @@ class CellHooks:
         shell = self._shell
         with self._contained("load"):
             self._session.tracker.begin(self._session.scope())
-            if (loading := shell.displayhook.exec_result) is not None:  # The rest of this cell counts too.
+            loading = shell.displayhook.exec_result  # The rest of this cell counts too.
+            if loading is not None and not is_hidden(shell, loading.info) and not is_in_subshell():
                 self._start_cell(loading.info, loading.execution_count, is_new=False)
         shell.events.register("pre_run_cell", self.before_cell)
         shell.events.register("post_run_cell", self.after_cell)
@@ -67,9 +69,9 @@ class CellHooks:
                 event(watcher)
 
     def transform(self, lines: list[str]) -> list[str]:
-        """Code that a running cell hands to IPython keeps its `%%memtrack`, and so calls the magic."""
+        """Code from a running cell or a subshell keeps its `%%memtrack`, and so calls the magic."""
         with self._contained("read this cell"):
-            return lines if self.is_running else comment_out_memtrack(lines)
+            return lines if self.is_running or is_in_subshell() else comment_out_memtrack(lines)
         return lines
 
     # This keeps it out of IPython's completeness check, so that a terminal waits for the rest of the cell.
@@ -77,11 +79,16 @@ class CellHooks:
 
     def visit(self, tree: ast.Module) -> ast.Module:
         """IPython hands this every piece of code that it is about to run, that of `%%time` included."""
+        in_subshell = is_in_subshell()
+        if not (self.is_running or in_subshell):  # A front end that lists variables must not wake them.
+            return tree
         try:
             with self._contained("wake what this cell uses"):
                 parking.before_code(tree)
         except KeyboardInterrupt:  # IPython does not expect one here, so the cell raises it instead.
             tree.body = ast.parse("raise KeyboardInterrupt").body
+        if in_subshell:
+            return tree
         with self._contained("read this cell"):
             if mentions := self._session.tracker.mentions:
                 mentions.note(tree)
@@ -93,6 +100,8 @@ class CellHooks:
 
     def before_cell(self, info: Any) -> None:
         is_new = not self.is_running
+        if is_in_subshell() or (is_new and is_hidden(self._shell, info)):
+            return
         if is_new:
             self._notify(lambda watcher: watcher.before_cell())
         if is_new or info.store_history:  # Otherwise a magic such as `%%capture` is running its body.
@@ -128,7 +137,7 @@ class CellHooks:
             sampler.measure()  # This ends any trace of allocations.
 
     def after_cell(self, result: Any) -> None:
-        if not self.is_running or (result is not None and result.info is not self._info):
+        if not self.is_running or is_in_subshell() or (result is not None and result.info is not self._info):
             return
         self._notify(lambda watcher: watcher.code_ended())
         sampler, self._sampler = self._sampler, None

@@ -362,8 +362,6 @@ def crash_blocks(crash: Crash) -> list[Block]:
     seconds, last_used = crash.climb[-1]
     moment = f"{wording.duration(seconds)} into {cell}" if crash.was_running else f"while idle after {cell}"
     level = f"RAM was at {size(last_used)} of {size(crash.limit)} ({crash.limit_name})"
-    if not crash.ran_out and not crash.was_running:
-        return [Line(f"The previous kernel was killed on {when}, {moment}. {level}.", "quiet")]
     verdict = "probably ran out of memory" if crash.ran_out else "died"
     doubt = "" if crash.ran_out else " when last seen, so the figures do not point to memory"
     blocks: list[Block] = [
@@ -384,6 +382,8 @@ def crash_blocks(crash: Crash) -> list[Block]:
         holders = ", ".join(f"{name} {size(nbytes)}" for name, nbytes in crash.holders)
         blocks.append(Line(f"Largest when last measured: {holders}."))
     if crash.ran_out:
-        advice = "`%memguard 90% --hard` stops such a cell in time, even for one huge allocation."
+        advice = "`%memguard 80%` stops a growing cell sooner. It cannot stop one huge allocation."
+        if crash.has_hard_limit:
+            advice = "`%memguard 90% --hard` stops such a cell in time, even for one huge allocation."
         blocks.append(Line(advice, "quiet"))
     return blocks

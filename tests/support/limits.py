@@ -7,7 +7,11 @@ import time
 
 import psutil
 
+from support.forked import ForkedKernel
 from support.kernel import MIB, Kernel
+
+LIGHT = "numpy", "nbmem.ipython"  # the imports of a kernel that needs no torch
+WITH_TORCH = *LIGHT, "torch._dynamo"
 
 
 def anonymous(pid):
@@ -15,11 +19,16 @@ def anonymous(pid):
         return int(re.search(r"RssAnon:\s+(\d+)", status.read())[1]) * 1024
 
 
-class LimitedKernel(Kernel):
-    def __init__(self, **variables):
-        super().__init__(**variables)
+class LimitedKernel(ForkedKernel):
+    """With `imports`, it is forked from a process that has done them."""
+
+    def __init__(self, *imports, **variables):
+        super().__init__(*imports, **variables)
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
         self._lifted = threading.Event()
+
+    def _start(self, folder, variables):
+        return (ForkedKernel if self._imports else Kernel)._start(self, folder, variables)
 
     def __exit__(self, *details):
         self._lifted.set()

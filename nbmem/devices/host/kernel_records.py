@@ -17,7 +17,6 @@ from nbmem.devices.host import process
 
 FORMAT = 1
 RECORD_SIZE = 4096  # one page, always written whole
-_CLOCK_ERROR = 2  # seconds by which two readings of a process's start can differ
 
 
 class LiveKernel(NamedTuple):
@@ -55,6 +54,15 @@ def parse(data: bytes) -> dict[str, Any] | None:
     return None
 
 
+def is_alive(record: dict[str, Any]) -> bool:
+    """Whether its kernel runs on this machine. The pid may since have gone to another process."""
+    pid = int(record["pid"])
+    with contextlib.suppress(psutil.Error, OSError):
+        if psutil.Process(pid).create_time() > record["time"]:  # This serves records that have no start time.
+            return False
+    return process.is_running(pid, record.get("started") or None)
+
+
 def live_kernels() -> dict[int, LiveKernel]:
     """By pid, the user's other kernels that are running on this machine."""
     found: dict[int, LiveKernel] = {}
@@ -65,9 +73,7 @@ def live_kernels() -> dict[int, LiveKernel]:
                 continue
             with open(path, "rb") as file:
                 record = parse(file.read(2 * RECORD_SIZE)) or {}
-            # The pid may since have gone to another process, or be from another host.
-            started = psutil.Process(record["pid"]).create_time()
-            if started <= record["time"] and abs(record.get("started", started) - started) < _CLOCK_ERROR:
+            if is_alive(record):
                 idle = 0.0 if record["running"] else max(0.0, time.time() - record["time"])
                 cached = {key: int(nbytes) for key, nbytes in record.get("cached", {}).items()}
                 found.setdefault(record["pid"], LiveKernel(str(record["notebook"]), idle, cached))
