@@ -165,6 +165,7 @@ class CellHooks:
         is_work = session.snapshots_taken == self._snapshots_before or bool(tracker.gains)
         try:
             tracker.end_cell(session.scope(), record.seconds)
+            record = sampler.with_late_devices(record)
             history.cells[-1] = replace(record, _held=tracker.bytes_by_name.sizes)
             session.release_undo_leftovers()
             if isinstance(tracked, TrackedCode):
