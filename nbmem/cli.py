@@ -1,4 +1,4 @@
-"""The command: `nbmem check` runs a notebook and fails if it leaks, and `nbmem top` is `%memtop`."""
+"""The command. `nbmem check` fails if a notebook leaks, and the others are `%memtop` and `%memdoctor`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from nbmem import check, console, neighbors
+from nbmem import check, console, doctor, neighbors
 
 _INTERRUPTED = 130
 
@@ -27,6 +27,8 @@ def parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("top", help=about, description=about)
     listing.add_argument("--json", action="store_true", help="print the rows as a JSON list")
     listing.set_defaults(run=_top)
+    about = "check nbmem's figures on this machine against independent ones, and fail on a mismatch"
+    commands.add_parser("doctor", help=about, description=about).set_defaults(run=doctor.run)
     return top
 
 

@@ -74,7 +74,7 @@ def test_the_reference_has_every_setting():
 
 
 def test_the_reference_has_every_flag_of_the_command():
-    helps = ([sys.executable, "-m", "nbmem", command, "--help"] for command in ("check", "top"))
+    helps = ([sys.executable, "-m", "nbmem", command, "--help"] for command in ("check", "top", "doctor"))
     usage = "".join(subprocess.check_output(each, text=True) for each in helps)
     assert flags_in(section("The command")) == flags_in(usage) - {"-h", "--help"}
 

@@ -25,6 +25,7 @@ SETS = {
     "python3.10": ("3.10", ""),
     "python3.12": ("3.12", ""),
     "python3.13": ("3.13", ""),
+    "free-threaded": ("3.14t", "torch"),
     "oldest-torch": ("3.10", "torch==2.6.0 ipykernel<7"),  # see the `test` extra
 }
 # The `test` extra without the front ends, which would upgrade Colab's pins. The browser tests then skip.

@@ -33,6 +33,7 @@ SYNTAX = {
     "mempark": Syntax({"--disk": 0}, "names"),
     "memwake": Syntax({}, "names"),
     "memtop": Syntax({}, "nothing"),
+    "memdoctor": Syntax({}, "nothing"),
     "memplot": Syntax({"-o": 0}, "file"),
     "mempanel": Syntax({}, "names"),
     "memreport": Syntax({}, "file"),

@@ -22,7 +22,7 @@ from IPython.core.magic import (
 from IPython.display import display
 from traitlets import TraitError
 
-from nbmem import neighbors, render, reports
+from nbmem import doctor, neighbors, render, reports
 from nbmem.cleaning import CleanupRequest
 from nbmem.devices.host.limits import HAS_HARD_LIMIT
 from nbmem.errors import NbmemError, suggestion
@@ -286,6 +286,21 @@ class MemoryMagics(Magics):
         """
         flags.parse("memtop", line)
         render.show(neighbors.top(own_notebook=True))
+
+    @line_magic
+    @_with_one_line_errors
+    def memdoctor(self, line: str) -> None:
+        """Check nbmem's figures on this machine against independent ones. It leaves this kernel alone.
+
+        ::
+
+            %memdoctor
+
+        The output has no paths or names of users, so it can be pasted into a bug report.
+        """
+        flags.parse("memdoctor", line)
+        print(doctor.STARTING, flush=True)
+        print(doctor.describe(doctor.examine()))
 
     @line_magic
     @_with_one_line_errors

@@ -12,6 +12,7 @@ import gc
 import math
 import re
 import sys
+import sysconfig
 import types
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping
@@ -39,6 +40,8 @@ from nbmem.tracking.mentions import Mentions
 
 _LEAST_BUDGET = 5_000
 _NO_BUFFERS = (*safe_access.ATOMS, types.ModuleType, types.BuiltinFunctionType)
+# On free-threaded Python, each thread keeps its own count of the references to a class.
+_CLASSES_COUNT_INSTANCES = not sysconfig.get_config_var("Py_GIL_DISABLED")
 _INPUT = re.compile(r"_i\d+")
 
 
@@ -245,7 +248,7 @@ class CellTracker(Unwalked):
         before, self._tensor_count = self._tensor_count, _TensorCount.take()
         if unexplained < thresholds.WORTH_A_HEAP_SEARCH or self.history.unfinished:
             return
-        if self._tensor_count.tensors - before.tensors <= storages:
+        if _CLASSES_COUNT_INSTANCES and self._tensor_count.tensors - before.tensors <= storages:
             return
         walk.budget = max(walk.budget, thresholds.CELL_BUDGET)
         births, has_promoted = self.history.births, self._tensor_count.promotions != before.promotions

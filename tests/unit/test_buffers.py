@@ -3,6 +3,7 @@
 import pytest
 
 from support import needs_glibc, needs_linux
+from support.forked import ForkedKernel
 from support.kernel import MIB
 
 
@@ -102,6 +103,27 @@ def test_private_torch_attributes_are_still_there():
 
     assert autograd.can_read_saved_tensors() or torch.__version__ < "2.8"
     assert hasattr(torch._C, "_storage_Use_Count") and hasattr(torch._C.TensorBase, "_use_count")
+
+
+def test_a_report_works_without_the_private_switch_for_dispatch(script, monkeypatch):
+    monkeypatch.delattr("torch._C._DisableTorchDispatch")
+    script.run("x = mib(4)")
+    assert script.holders()["x"].retained == 4 * MIB
+
+
+def test_graphs_are_said_to_be_unsized_without_the_private_names_of_saved_tensors():
+    with ForkedKernel("torch") as kernel:
+        kernel.run("""
+            import gc, nbmem, torch
+            for cls in vars(torch._C._functions).values():
+                table = gc.get_referents(vars(cls))[0] if isinstance(cls, type) else {}
+                for name in [each for each in table if each.startswith("_raw_saved_")]:
+                    del table[name]
+            w = torch.ones(2**21, requires_grad=True)
+            losses = [w.exp().sum() for _ in range(4)]
+        """)
+        report = kernel.report()
+    assert [each["at_least"] for each in report["holders"] if each["name"] == "losses"] == [True]
 
 
 def test_a_long_graph_needs_no_recursion(script):

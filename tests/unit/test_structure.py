@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import nbmem
+from nbmem.doctor import machine
 
 PACKAGE = Path(nbmem.__file__).parent
 SOURCES = {
@@ -45,7 +46,7 @@ def foreign_names(source):
             yield from node.value.split(".")
 
 
-def test_only_libraries_devices_and_fitting_know_cuda_or_torchs_private_names():
+def test_only_libraries_devices_fitting_and_the_doctor_know_cuda_or_torchs_private_names():
     private = private_names_of_torch()
     knowing = {
         name: {*re.findall("(?i)cuda", source), *private.intersection(foreign_names(source))}
@@ -54,8 +55,15 @@ def test_only_libraries_devices_and_fitting_know_cuda_or_torchs_private_names():
     assert {"cuda", "_C"} <= knowing["nbmem.devices.cuda"] and "_modules" in knowing[
         "nbmem.libraries.torch.models"
     ]
-    allowed = "nbmem.libraries", "nbmem.devices", "nbmem.fitting"
+    allowed = "nbmem.libraries", "nbmem.devices", "nbmem.fitting", "nbmem.doctor"
     assert {name: found for name, found in knowing.items() if found and not name.startswith(allowed)} == {}
+
+
+def test_the_doctor_looks_for_every_private_name_that_nbmem_uses():
+    used = private_names_of_torch() & {name for each in SOURCES.values() for name in foreign_names(each)}
+    listed = " ".join([*machine.PRIVATE_NAMES.values(), *machine.PRIVATE_NAMES_OF_CUDA.values()])
+    # Looking for `_dynamo` would import it, which takes seconds.
+    assert used - set(re.findall(r"\w+", listed)) <= {"_dynamo"}
 
 
 def test_there_is_no_import_cycle():

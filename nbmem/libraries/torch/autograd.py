@@ -46,7 +46,13 @@ def is_users_function(node: Any) -> bool:
 
 def can_read_saved_tensors() -> bool:
     """Older versions hide what was saved through hooks, as checkpointing does. See `_read_old_saved`."""
-    return hasattr(safe_access.loaded("torch._C._autograd", "SavedTensor"), "data")
+    return shows_saved_tensors() and hasattr(safe_access.loaded("torch._C._autograd", "SavedTensor"), "data")
+
+
+def shows_saved_tensors() -> bool:
+    """Whether nodes have the private attributes through which their saved tensors are read."""
+    nodes = safe_access.loaded("torch._C", "_functions")
+    return hasattr(getattr(nodes, "ExpBackward0", None), f"{_SAVED}result")
 
 
 class NodeReader(Reader):

@@ -38,7 +38,10 @@ def no_overrides() -> Iterator[None]:
     if torch is None:
         yield
         return
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with (
+        torch._C.DisableTorchFunction(),
+        getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)(),
+    ):
         yield
 
 
