@@ -98,13 +98,13 @@ def test_the_magic_reports_faults_and_a_crash_without_their_messages(tmp_path):
         import os, torch
         from nbmem import api, records
         from nbmem.devices import registry
-        from nbmem.tracking import CellTracker
+        from nbmem.session import session
 
         def fail(*_):
             raise OSError("/home/somebody/secret")
 
         del torch._C._DisableTorchDispatch
-        api.undo, CellTracker.start_cell = fail, fail
+        api.undo = session.release_undo_leftovers = fail
         api.park = lambda *_, **__: records.Moved("Nothing was parked.")
         registry.failed_allocation = lambda error: os._exit(9)
     """
