@@ -106,7 +106,7 @@ def test_the_magic_reports_faults_and_a_crash_without_their_messages(tmp_path):
         del torch._C._DisableTorchDispatch
         api.undo = session.release_undo_leftovers = fail
         api.park = lambda *_, **__: records.Moved("Nothing was parked.")
-        registry.failed_allocation = lambda error: os._exit(9)
+        registry.failed_allocation = lambda error: error and os._exit(9)
     """
     with Kernel(**with_fault(tmp_path, fault)) as kernel:
         kernel.may_fail = True

@@ -38,13 +38,24 @@ class Experiment:
 
     def __init__(self, shell: InteractiveShell, meter: meters.Meter) -> None:
         self.shell, self.meter, self.device = shell, meter, meter.name
+        self.is_usable = False
 
-    def warm_up(self) -> bool:
-        """Whether the device can be used. Its first use loads code, which no step should be charged for."""
+    def warm_up(self) -> Iterator[Row]:
+        """A device's first use loads code, which no step should be charged for."""
         with contextlib.suppress(RuntimeError):
             free, _ = self.meter.free_and_total() or (_ROOM, 0)
-            return free >= _ROOM and bool(len(self.block()))
-        return False
+            if free >= _ROOM:
+                self.start_over()
+                self.cell("x = block()")
+                self.is_usable = True
+        if not self.is_usable:
+            yield Row(self.device, "Everything", UNCHECKED, note="the device is full, busy or out of order")
+        elif title := self.meter.title():
+            yield Row("", self.device, note=title)
+
+    def afresh(self, step: Callable[[Experiment], Iterator[Row]]) -> Iterator[Row]:
+        self.start_over()
+        yield from step(self)
 
     def start_over(self) -> None:
         self.shell.reset(new_session=False)
@@ -150,10 +161,11 @@ class Experiment:
         yield self.in_tensors("Leak in autograd graphs", held, self.meter.allocated() - before)
 
     def cache(self) -> Iterator[Row]:
+        before = self.breakdown().cached
         self.cell(f"x = meter.fill_cache({BLOCK})")
         device, reserved = self.breakdown(), self.meter.reserved()
         api.cleanup(undo=False)
-        row = self.in_total("Cache", device.cached, reserved - self.meter.reserved())
+        row = self.in_total("Cache", _gain(before, device.cached), reserved - self.meter.reserved())
         yield _with_reason(row, device, "cached")
 
     def fragmentation(self) -> Iterator[Row]:
@@ -161,8 +173,8 @@ class Experiment:
         self.cell(f"x, nbytes = meter.fragment({BLOCK})")
         api.cleanup(undo=False)
         device, stuck = self.breakdown(), self.meter.reserved() - reserved - self.shell.user_ns["nbytes"]
-        ours = None if device.fragmented is None else device.fragmented - (before or 0)
-        yield _with_reason(self.in_total("Fragmented", ours, stuck), device, "fragmented")
+        row = self.in_total("Fragmented", _gain(before, device.fragmented), stuck)
+        yield _with_reason(row, device, "fragmented")
 
     def park(self) -> Iterator[Row]:
         self.cell("x = block()")
@@ -180,11 +192,11 @@ class Experiment:
         yield self.has_its_values("Brought back", "x")
 
     def workspace(self) -> Iterator[Row]:
-        if (known := self.breakdown().workspace) is not None:
-            before = self.meter.allocated()
+        if (before := self.breakdown().workspace) is not None:
+            allocated = self.meter.allocated()
             self.cell("x = torch.ones(8, 8, device=meter.name); torch.addmm(x[0], x @ x, x); del x")
-            ours = (self.breakdown().workspace or 0) - known
-            yield self.in_tensors("Workspace for matrices", ours, self.meter.allocated() - before)
+            ours = _gain(before, self.breakdown().workspace)
+            yield self.in_tensors("Workspace for matrices", ours, self.meter.allocated() - allocated)
 
     def out_of_memory(self) -> Iterator[Row]:
         try:
@@ -217,6 +229,10 @@ def _best_of_three(measure: Callable[[], Row]) -> Row:
     return row
 
 
+def _gain(before: int | None, after: int | None) -> int | None:
+    return None if after is None else after - (before or 0)
+
+
 def _of_a_block(row: Row) -> Row:
     """If nbmem does nothing and says so, the two figures agree, but it has not worked."""
     has_worked = (row.theirs or 0) > BLOCK // 2
@@ -246,21 +262,10 @@ def _kind_and_place(error: Exception) -> str:
     return f"{type(error).__name__} in {Path(last.filename).stem}.{last.name}, line {last.lineno}"
 
 
-def _on_device(shell: InteractiveShell, meter: meters.Meter) -> Iterator[Row]:
-    experiment = Experiment(shell, meter)
-    if not experiment.warm_up():
-        yield Row(meter.name, "Everything", UNCHECKED, note="the device is full, busy or out of order")
-        return
-    if title := meter.title():
-        yield Row("", meter.name, note=title)
-
-    def afresh(step: Callable[[Experiment], Iterator[Row]]) -> Iterator[Row]:
-        experiment.start_over()
-        yield from step(experiment)
-
-    for step in Experiment.STEPS:
-        yield from _contained(meter.name, step.__name__, partial(afresh, step))
-    experiment.start_over()
+def _on_device(experiment: Experiment) -> Iterator[Row]:
+    yield from _contained(experiment.device, "warm up", experiment.warm_up)
+    for step in Experiment.STEPS if experiment.is_usable else ():
+        yield from _contained(experiment.device, step.__name__, partial(experiment.afresh, step))
 
 
 def _everything() -> Iterator[Row]:
@@ -273,7 +278,7 @@ def _everything() -> Iterator[Row]:
     if meters.has_started_a_gpu():
         yield Row("", "A report", MISMATCH, note="it started a GPU, which it must not do.")
     for meter in meters.every_device():
-        yield from _contained(meter.name, "start", partial(_on_device, shell, meter))
+        yield from _on_device(Experiment(shell, meter))
 
 
 if __name__ == "__main__":

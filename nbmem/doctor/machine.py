@@ -41,7 +41,7 @@ PRIVATE_NAMES = {
 }
 PRIVATE_NAMES_OF_CUDA = {
     "telling which GPUs are in use": "torch._C._cuda_hasPrimaryContext",
-    "pools of CUDA graphs": "torch._C._CUDAGraph torch._C._MemPool",
+    "the allocator's settings": "torch._C._accelerator_getAllocatorSettings",
     "sizes of workspaces": "torch._C._cuda_getCublasWorkspaceSize torch._C._cuda_getCublasLtWorkspaceSize",
     "exact peaks": """
         torch._C._cuda_isHistoryEnabled torch.cuda.memory._record_memory_history
