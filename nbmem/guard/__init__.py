@@ -71,6 +71,15 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _output_context() -> contextvars.Context:
+    """A context in which a thread prints under this cell, and not under a later one in a subshell."""
+    context = contextvars.Context()
+    for variable, value in contextvars.copy_context().items():
+        if variable.name == "parent_header":  # This is ipykernel's. Others may hold the user's objects.
+            context.run(variable.set, value)
+    return context
+
+
 class Guard(Watcher):
     job = "guard against running out of memory"
 
@@ -96,7 +105,6 @@ class Guard(Watcher):
         self._request: tuple[str, Limit, Trend] | None = None  # what the main thread is asked to do
         self._unprinted: list[str] = []
         self._printer: threading.Thread | None = None
-        # ipykernel sends what is printed to the cell of the context, or else to the one that started last.
         self._output_context = contextvars.Context()
         self._pauses, self._is_acting = 0, False
         self._is_preparing_warning = False
@@ -118,7 +126,7 @@ class Guard(Watcher):
             self._has_told_crash = True
             if previous_crash := self._recorder.take_previous(kills):
                 render.show(previous_crash)
-        self._files = Files()
+        self._files, self._output_context = Files(), _output_context()
         self._arm()
 
     def rearm(self) -> None:
@@ -273,7 +281,7 @@ class Guard(Watcher):
                 self._files.ignore_logs()
         growth = self._find_growth(watch, limit, frame)
         if watch.is_time_to_warn(growth):
-            watch.has_warned, self._output_context = True, contextvars.copy_context()
+            watch.has_warned = True
             self._unprinted.append(messages.warning(growth))
 
     def _explain_stop(self, watch: GrowthWatch, limit: Limit, frame: FrameType) -> Growth:
@@ -370,7 +378,6 @@ class Guard(Watcher):
 
     def _print_messages(self) -> None:
         """Never call this from the signal's handler, which may have interrupted a `print`."""
-        self._output_context = contextvars.Context()  # The cell's may hold the user's objects.
         while self._unprinted:
             print(self._unprinted.pop(0), file=sys.stderr, flush=True)
 
