@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import types
+from bisect import bisect_left
 from collections import Counter, defaultdict
+from itertools import accumulate
 from typing import NamedTuple
 
 from nbmem import thresholds, wording
@@ -227,10 +229,13 @@ def _piled_up(failure: Failure, name: str, buffers: set[int], summary: str, advi
 def _main_variable(failure: Failure, buffers: set[int]) -> tuple[str, float]:
     """The variable that has most of these buffers, and about what share of their bytes."""
     heap, ordered = failure.snapshot.heap, sorted(buffers)
+    ends = list(accumulate(heap.size([node]) for node in ordered))
+    # The samples are spread evenly over the bytes, so each has one vote.
+    sampled = Counter(ordered[bisect_left(ends, ends[-1] * (n + 0.5) / _SAMPLE)] for n in range(_SAMPLE))
     found: Counter[str] = Counter()
-    for node in ordered[:: 1 + len(ordered) // _SAMPLE]:
-        found[failure.snapshot.paths.variable(node)] += heap.size([node])
-    return found.most_common(1)[0][0], max(found.values()) / max(1, found.total())
+    for node, votes in sampled.items():
+        found[failure.snapshot.paths.variable(node)] += votes
+    return found.most_common(1)[0][0], max(found.values()) / _SAMPLE
 
 
 def _with_role(failure: Failure, nodes: set[int], *roles: str) -> set[int]:

@@ -86,7 +86,7 @@ def test_free_is_what_can_still_be_had(simulate):
     kernel = simulate(CUDASIM_CAPACITY_MIB="2048", CUDASIM_FOREIGN_MIB="600")
     for fraction, expected in ((1.0, 1048), (0.25, 412)):
         kernel.run(f"x = mib(100); emptied(); torch.cuda.set_per_process_memory_fraction({fraction})")
-        assert kernel.value("gpu()['free']") == expected * MIB
+        assert kernel.value("gpu()['free'], nbmem.devices.registry.room('cuda:0')") == [expected * MIB] * 2
         kernel.run(f"mib({expected + 2})", raises=True)
         kernel.run(f"mib({expected}); del x; emptied();")
 

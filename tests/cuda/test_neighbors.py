@@ -76,9 +76,9 @@ def test_no_room_even_for_a_context(today):
 
 
 def test_the_command(machine, yesterday):
-    text = top(machine)
-    assert "yesterday <b>.ipynb" in text and SECRET not in text + top(machine, "--json")
-    (in_ram,) = (row for row in json.loads(top(machine, "--json"))[1:] if row["pid"] == yesterday)
+    text, as_json = top(machine), top(machine, "--json")
+    assert "yesterday <b>.ipynb" in text and SECRET not in text + as_json
+    (in_ram,) = (row for row in json.loads(as_json)[1:] if row["pid"] == yesterday)
     assert in_ram["bytes"] == pytest.approx(psutil.Process(yesterday).memory_full_info().uss, rel=0.7)
     assert [row["device"] for row in on_gpus(machine, CUDA_VISIBLE_DEVICES="1,0")] == ["cuda:1"]
     assert [row["device"] for row in on_gpus(machine, CUDA_VISIBLE_DEVICES="1")] == ["gpu:0"]

@@ -29,7 +29,8 @@ def test_mps_is_left_alone_until_a_tensor_is_on_it_and_then_is_a_device(mps):
     assert mps.value("stand_ins.calls") == [] and list(mps.report()["devices"]) == ["cpu"]
 
     mps.cells("kept = mib(100)", "gone = mib(200); more = mib(40); del gone")
-    second = mps.value("nbmem.cells()[-1].to_dict()")
+    first, second = mps.value("[cell.to_dict() for cell in nbmem.cells()[-2:]]")
+    assert first["change"]["cuda:0"] == 100 * MIB and "cuda:0" in first["peak_at_least"]
     assert second["change"]["cuda:0"] == 40 * MIB and "cuda:0" in second["peak_at_least"]
     report = mps.report()
     sizes = {name: nbytes / MIB for name, nbytes in report["devices"]["cuda:0"].items() if nbytes}

@@ -187,10 +187,10 @@ def test_a_long_sequence_gets_both_remedies(notebook):
 
 
 def test_results_that_pile_up(notebook):
-    text = explained(notebook, "feats = []\nwhile True: feats.append(mib(4))")
+    text = explained(notebook, "extra, feats = mib(64), []\nwhile True: feats.append(mib(4))")
     assert "piling up: `feats`" in text and not re.search("memfit|would be enough", text)
     follow_advice(notebook, text)
-    assert notebook.value("torch.cuda.memory_allocated()") < 40 * 2**20
+    assert notebook.value("torch.cuda.memory_allocated()") < (64 + 40) * 2**20
 
 
 def test_another_library_in_the_kernel(notebook):
@@ -233,7 +233,8 @@ def test_a_memory_fraction_is_not_blamed_on_others(notebook, view):
 
 
 def test_an_error_with_new_words_is_known_by_its_class(notebook):
-    assert explained(notebook, "x = mib(1); raise torch.OutOfMemoryError('It is full.')")
+    outcome = notebook.run("x = mib(1); raise torch.OutOfMemoryError('It is full.')", raises=True)
+    assert outcome.text.startswith("Out of memory on cuda:0.")
 
 
 def test_parking_is_offered_beside_another_process(notebook):

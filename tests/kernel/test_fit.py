@@ -1,5 +1,7 @@
 import pytest
 
+from support import needs_linux
+
 TRAINING = """
 import copy, random
 from torch import save
@@ -95,6 +97,22 @@ def test_the_peak_is_extrapolated(notebook, body, expected):
     notebook.run(f"def step(n): {body}\nfit = nbmem.fit(step)")
     assert notebook.value("fit.peak_for(5000)") == pytest.approx(expected, rel=0.01)
     assert notebook.value("fit.peak_for(fit.batch_size) <= fit.room < fit.peak_for(fit.batch_size * 5 // 4)")
+
+
+@needs_linux
+def test_swap_is_not_room(notebook):
+    notebook.run("""
+        from pathlib import Path
+        from nbmem.devices.host.limits import Ram
+        from nbmem.session import session
+        gib = {"MemTotal": 8, "MemFree": 1, "MemAvailable": 2, "SwapTotal": 50, "SwapFree": 50}
+        Path("proc").mkdir(exist_ok=True)
+        Path("proc/meminfo").write_text("".join(f"{name}: {n * 2**20} kB\\n" for name, n in gib.items()))
+        session.ram = Ram(session.settings, root=Path.cwd())
+        fit = nbmem.fit(lambda n: torch.ones(n, 1000))
+    """)
+    assert 2**30 < notebook.value("4000 * fit.batch_size") < 2 * 2**30
+    assert notebook.report()["devices"]["cpu"]["free"] == 2 * 2**30
 
 
 def test_the_peak_is_split_by_role(notebook):
