@@ -44,7 +44,9 @@ def that_matter(limit: Limit) -> tuple[Neighbor, ...]:
     shares = _shares(each for each in backends.BACKENDS if is_crowded or not isinstance(each, Host))
     if not shares:
         return ()
-    own = {os.getpid(), *(each.pid for each in psutil.Process().children(recursive=True) if is_crowded)}
+    own = {os.getpid()}
+    with contextlib.suppress(psutil.Error, OSError):
+        own.update(each.pid for each in (psutil.Process().children(recursive=True) if is_crowded else ()))
     rows = _rows(each for each in shares if each.pid not in (own if each.device == "cpu" else {os.getpid()}))
     in_use = backends.usage()
     # Where the driver hides the pids, the rest of a GPU that this process uses includes its own part.

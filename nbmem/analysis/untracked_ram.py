@@ -30,6 +30,7 @@ class _Levels(NamedTuple):
     in_buffers: int
     modules: int
     devices: int
+    knows_caches: bool
 
 
 class UntrackedRamMeter:
@@ -71,24 +72,28 @@ class UntrackedRamMeter:
             return None
         # Both must have grown: a new `np.empty` raises only the second, and filling it only the first.
         gained = min(now.in_use[0] - before.in_use[0], now.in_use[1] - before.in_use[1])
-        unexplained = max(0, gained - changes[1])
+        # Where an allocator can keep freed buffers unseen, RAM that stays level is no sign of other growth.
+        into_buffers = changes[1] if now.knows_caches else max(changes[1], min(0, gained))
+        unexplained = max(0, gained - into_buffers)
         # Starting a device loads libraries too.
         imports = min(imports, unexplained) if now.devices == before.devices else unexplained
         self.imported += imports
-        return RamChange(cell, gained - imports, changes[1])
+        return RamChange(cell, gained - imports, into_buffers)
 
 
 def _read_levels(in_buffers: int, cell_seconds: float) -> _Levels:
-    anonymous, in_use = process.anonymous(), None
+    anonymous, in_use, cached = process.anonymous(), None, None
     if malloc.is_quick_after(cell_seconds):
-        in_arenas = pools.free_in_pythons_arenas() or 0
+        in_arenas, cached = pools.free_in_pythons_arenas() or 0, malloc.cached()
         # Windows counts memory before it is written, and also counts what is reserved to back a GPU's.
         written = min(anonymous, SYSTEM.resident() + (SYSTEM.swapped() or 0))
-        written = written - (malloc.cached() or 0) - in_arenas - pools.free_in_arrows_pool()
+        for_devices = backends.reserved_in_ram()
+        written -= for_devices + (cached or 0) + in_arenas + pools.free_in_arrows_pool()
         # Arrow reserves its address space a GiB at a time, so that shows nothing of what it uses.
-        reserved = process.writable_address_space()
+        reserved = SYSTEM.writable_address_space() or anonymous - for_devices
         in_use = written, reserved - malloc.kept() - in_arenas + pools.used_in_arrows_pool()
-    return _Levels(anonymous, in_use, in_buffers, len(sys.modules), len(backends.usage()))
+    knows_caches = cached is not None and not malloc.misses_tensors()
+    return _Levels(anonymous, in_use, in_buffers, len(sys.modules), len(backends.usage()), knows_caches)
 
 
 def notes(snapshot: Snapshot, unattributed: int, only: Collection[int | None] | None) -> tuple[str, ...]:

@@ -52,15 +52,16 @@ class Host(Backend):
 
     def neighbors(self) -> Iterator[Share]:
         total = tightest_limit()
-        for each in psutil.process_iter(["memory_info"]):
-            if memory := each.info["memory_info"]:  # On Linux, `shared` is mostly the pages of libraries.
-                yield Share("cpu", "cpu", total, each.pid, memory.rss - getattr(memory, "shared", 0))
+        for pid in filter(None, psutil.pids()):  # Pid 0 is the system itself.
+            if nbytes := SYSTEM.anonymous(pid):
+                yield Share("cpu", "cpu", total, pid, nbytes)
 
     def spare_cache(self) -> dict[str, int]:
         return {} if malloc.last_cached is None else {"cpu": malloc.last_cached}
 
     def release_cache(self) -> None:
         pools.release_arrows_pool()
+        pools.release_torchs_mimalloc()
         malloc.trim()
 
     def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
@@ -89,7 +90,7 @@ class HostLedger(Ledger):
         libraries = min(rest - cached - fragmented, code + self.imported)
         unknown = {}
         if in_malloc is None:
-            unknown["cached"] = "it takes glibc's malloc, from 2.33 on, and Linux's own kernel to tell it"
+            unknown["cached"] = malloc.why_cache_is_unknown()
         if counted is None:
             unknown["counted"] = f"{SYSTEM.name} did not give the {SYSTEM.measure} of this process"
         if in_workers is None:
@@ -126,7 +127,8 @@ class HostLedger(Ledger):
         in_malloc, in_arrow = (min(each or 0, device.cached or 0) for each in self._caches)
         if in_malloc >= least:
             summary = "About this much has been freed, and is kept by malloc, which will reuse it."
-            fix = "import ctypes\nctypes.CDLL(None).malloc_trim(0);"
+            function, arguments = malloc.trim_call()
+            fix = f"import ctypes\nctypes.CDLL(None).{function}({', '.join(map(str, arguments))});"
             yield cache_finding("malloc-cache", "cpu", in_malloc, summary, advice, "Trim malloc", fix)
         if in_arrow >= least:
             summary = "About this much has been freed, and is kept by Arrow's pool, which will reuse it."
@@ -142,7 +144,7 @@ class HostLedger(Ledger):
 
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
         in_malloc, in_arrow = self._caches
-        if in_malloc is None:
+        if in_malloc is None or malloc.misses_tensors():
             return None
         own = (each for each in freed if not each.pool)
         resident = sum(each.nbytes - (SYSTEM.absent_bytes(each.address, each.nbytes) or 0) for each in own)

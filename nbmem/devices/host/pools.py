@@ -1,17 +1,22 @@
-"""Two allocators beside malloc that keep freed RAM: Python's for small objects, and Arrow's."""
+"""Allocators beside malloc that keep freed RAM: Python's for small objects, Arrow's, and PyTorch's."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import re
 import sys
+import time
 
+from nbmem.devices.host import malloc
 from nbmem.devices.host.systems import SYSTEM
 from nbmem.devices.host.systems.linux import read_mappings
 from nbmem.heap import safe_access
 from nbmem.wording import MIB, TIB
 
 _MIMALLOC_ADDRESSES = range(2 * TIB, 31 * TIB)  # It asks the system for these, and nothing else lands there.
+_MIMALLOC_DELAY = 0.12  # seconds; it keeps a freed segment for 0.1
+_MIMALLOC_OWN_SEGMENT = 17 * MIB  # It gives a block of over 16 MiB a segment to itself.
 _TABLE_BYTES = 16_384
 _FREE_IN_ARENAS = re.compile(rb"(?:bytes in available blocks|unused pools \* \d+ bytes) *= *([\d,]+)")
 _kept_by_arrows_threads = 0  # what the last release left
@@ -42,6 +47,8 @@ def free_in_arrows_pool() -> int:
     get_pool = safe_access.loaded("pyarrow", "default_memory_pool")
     if get_pool is None or (pool := get_pool()).backend_name != "mimalloc" or pool.max_memory() < MIB:
         return 0
+    if malloc.misses_tensors():  # PyTorch's own mimalloc then has tensors in the same ranges.
+        return 0
     ranges = (each for each in read_mappings(with_files=False) if each.start in _MIMALLOC_ADDRESSES)
     lengths = ((each.start, each.end - each.start) for each in ranges if each.permissions == "rw-p")
     absent = ((nbytes, SYSTEM.absent_bytes(start, nbytes)) for start, nbytes in lengths)
@@ -55,6 +62,14 @@ def cached_by_arrow() -> int:
     free = free_in_arrows_pool()
     _kept_by_arrows_threads = min(free, _kept_by_arrows_threads)
     return free - _kept_by_arrows_threads
+
+
+def release_torchs_mimalloc() -> None:
+    """PyTorch exports no call for this. mimalloc gives back its overdue segments when it frees another."""
+    if malloc.misses_tensors():
+        time.sleep(_MIMALLOC_DELAY)
+        with contextlib.suppress(RuntimeError):  # There is no room for the block.
+            sys.modules["torch"].UntypedStorage(_MIMALLOC_OWN_SEGMENT, device="cpu")
 
 
 def release_arrows_pool() -> None:

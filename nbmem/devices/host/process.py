@@ -10,9 +10,6 @@ import psutil
 
 from nbmem.devices.host.systems import SYSTEM
 from nbmem.devices.host.systems.base import Machine, own_process
-from nbmem.devices.host.systems.proc_files import parse_figures as parse_figures
-from nbmem.devices.host.systems.proc_files import read_small_file as read_small_file
-from nbmem.devices.host.systems.proc_files import sum_figures as sum_figures
 from nbmem.errors import NbmemError
 from nbmem.wording import parse_size
 
@@ -31,12 +28,6 @@ def writable_address_space() -> int:
 
 def machine(meminfo: Path, own: int) -> Machine:
     return SYSTEM.machine(meminfo, own)
-
-
-def machine_memory(meminfo: Path) -> tuple[int, int, int, int]:
-    """The RAM that is available, all RAM, and what the system allows beyond each."""
-    available, total, room, limit, _ = machine(meminfo, anonymous())
-    return available, total, room - available, limit - total
 
 
 def is_users(pid: int) -> bool:

@@ -50,6 +50,7 @@ class System:
     measure = "resident size"  # what the system calls `anonymous`
     has_hard_limit = False  # Only on Linux does RLIMIT_DATA cover `mmap`.
     has_memray = False
+    torch_has_mimalloc = False  # Where malloc can be measured, that is found out instead.
     spare_folders: tuple[str, ...] = ("/var/tmp",)  # They are on a disk even where the temporary one is not.
     deletes_on_close = False  # A file can be marked to go when it is closed, even by a kill.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 
 from nbmem.devices.host.systems.base import System
 from nbmem.devices.host.systems.linux import Linux
@@ -17,6 +18,11 @@ def is_gvisor() -> bool:
 
 def _resident(pid: int | None = None) -> int:
     return parse_figures(status(pid), "VmRSS")[0] or 0
+
+
+def _is_a_fork(pid: int) -> bool:
+    theirs, ours = (read_small_file(f"/proc/{each}/cmdline") for each in (pid, "self"))
+    return pid != os.getpid() and theirs == ours
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,9 +40,7 @@ class GVisor(Linux):
         """No figure tells shared pages from private ones, so a fork counts only for what it has added."""
         if not (resident := _resident(pid)):
             return None
-        if pid and read_small_file(f"/proc/{pid}/cmdline") == read_small_file("/proc/self/cmdline"):
-            return max(0, resident - _inherited(pid))
-        return resident
+        return max(0, resident - _inherited(pid)) if pid and _is_a_fork(pid) else resident
 
     # The newest pid is always 0, `smaps` calls every page private, and `mincore` calls every page resident.
     newest_pid = System.newest_pid

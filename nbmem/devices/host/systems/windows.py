@@ -74,7 +74,7 @@ class Windows(System):
     name = "Windows"
     measure = "commit size"
     spare_folders = ()
-    deletes_on_close = True
+    deletes_on_close = torch_has_mimalloc = True
 
     def machine(self, meminfo: Path, own: int) -> Machine:
         # `psutil.swap_memory` is no help: it raises where performance counters are turned off.
