@@ -61,10 +61,6 @@ class Accelerator(Backend):
             )
         return None
 
-    def save_random_state(self) -> list[Callable[[], object]]:
-        module = self.module()
-        return [partial(module.set_rng_state, module.get_rng_state(name), name) for name in self.usage()]
-
 
 class CudaLike(Accelerator):
     """One whose module has the functions of `torch.cuda`, and whose allocator words its errors alike."""
@@ -137,6 +133,10 @@ class CudaLike(Accelerator):
 
     def freed_so_far(self, name: str) -> int:
         return int((self._statistics(name) or {}).get("requested_bytes", {}).get("all", {}).get("freed", 0))
+
+    def save_random_state(self) -> list[Callable[[], object]]:
+        generators = module.default_generators if (module := self.module()) else ()
+        return [partial(each.set_state, each.get_state()) for each in generators]
 
     def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
         if not (safe_access.is_a(error, RuntimeError) and self.errors.search(text)):

@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psutil
@@ -61,6 +63,9 @@ class Mps(Accelerator):
 
     def in_ram(self) -> InRam:
         return InRam(accelerators=sum(each.reserved for each in self.usage().values()))
+
+    def save_random_state(self) -> list[Callable[[], object]]:
+        return [partial(mps.set_rng_state, mps.get_rng_state())] if (mps := self.module()) else []
 
     def parse_oom(self, error: BaseException, text: str) -> FailedAllocation | None:
         if not safe_access.is_a(error, RuntimeError):
