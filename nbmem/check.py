@@ -90,8 +90,11 @@ def _read(path: Path) -> tuple[list[Any], str]:
     try:
         notebook = nbformat.reader.reads(path.read_text(encoding="utf-8-sig"))  # type: ignore[no-untyped-call]
         notebook = nbformat.convert(notebook, 4)  # type: ignore[no-untyped-call]
-        if not all(isinstance(cell.source, str) and cell.cell_type for cell in notebook.cells):
-            raise ValueError("a cell has no source")
+        for cell in notebook.cells:
+            if cell.cell_type not in ("code", "markdown", "raw"):  # To skip it could hide a leak.
+                raise ValueError(f"a cell has the type {cell.cell_type!r}")
+            if not isinstance(cell.source, str):
+                raise ValueError("a cell has no source")
     except OSError as error:
         message = f"Cannot read {path}: {error.strerror}. Give a notebook's path."
         raise _Stop(Exit.BROKEN_FILE, message) from None

@@ -128,6 +128,14 @@ def test_a_broken_file(check, tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    ("fields", "cause"), [({"cell_type": "Code"}, "'Code'"), ({"source": 1}, "no source")]
+)
+def test_a_broken_cell_is_not_skipped(check, tmp_path, fields, cause):
+    status, output = check(write(tmp_path, code("1") | fields))
+    assert (status, cause in output) == (3, True), output
+
+
+@pytest.mark.parametrize(
     "name",
     ["out.txt", "gone/out.html", "folder.html", "data/out.json", "a.json", "x" * 300 + ".html"],
     ids=range(6),
