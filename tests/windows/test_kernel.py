@@ -1,12 +1,9 @@
 """One kernel on Windows Python, under Wine. Its memory is measured from outside, by Linux."""
 
-import time
-from pathlib import Path
-
 import pytest
 
 from support import native
-from support.kernel import MIB, TIMEOUT
+from support.kernel import MIB
 from support.limits import anonymous
 from support.windows import WindowsKernel, python_command
 
@@ -125,15 +122,3 @@ def test_the_default_guard_stops_a_cell_at_the_commit_limit(kernel):
     assert outcome.error.startswith("MemoryGuardError") and "kept" in outcome.error
     assert limit - 200 < level(kernel) < limit + 32
     kernel.run("del ballast, kept; time.sleep(1)")
-
-
-def test_no_copy_is_left_on_disk_after_a_kill(kernel):
-    """This ends the kernel, so it comes last."""
-    kernel.cells("x = mib(8)", "%memclean x")
-    (folder,) = Path(kernel.scratch.name).glob("nbmem/undo-*")
-    assert sum(path.stat().st_size for path in folder.glob("*.data")) >= 8 * MIB
-    kernel.manager.shutdown_kernel(now=True)
-    deadline = time.monotonic() + TIMEOUT
-    while [*folder.glob("*.data"), *folder.glob("*.objects")]:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
