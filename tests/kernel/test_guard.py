@@ -2,7 +2,7 @@ import pytest
 
 from support import needs_linux
 from support.kernel import MIB, CellError
-from support.limits import LimitedKernel
+from support.limits import LIGHT, LimitedKernel
 
 pytestmark = needs_linux
 START = """
@@ -18,7 +18,7 @@ def chunk():
 
 @pytest.fixture
 def kernel():
-    with LimitedKernel() as started:
+    with LimitedKernel(*LIGHT) as started:
         started.run(START)
         yield started
 
@@ -43,11 +43,14 @@ def test_without_the_guard_the_kernel_is_killed(kernel):
         ("rows = []\nwhile True: rows.append(chunk())", "rows is growing"),
         ("rows = []\nwhile True: rows.append(np.ones(2**15))", "rows is growing"),
         ("def f():\n  texts = []\n  while True: texts.append(chunk().tobytes())\nf()", "texts in f() is"),
-        ("def f():\n  d = {}\n  while True: d[len(d)] = [0.5] * 500\nf()", "d in f() is growing"),
+        (
+            "def f():\n  d = {}\n  while True: d[len(d)] = [0.5] * 500; len(d) % 250 or chunk()\nf()",
+            "d in f() is growing",
+        ),
         (
             "class Log:\n  def __init__(self): self.seen = {'x': []}\n"
             "def f(fixed):\n  log = Log()\n  while True: log.seen['x'].append(chunk())\n"
-            "f([chunk() for _ in range(250)])",
+            "f([chunk() for _ in range(100)])",
             "log.seen['x'] in f() is growing",
         ),
         (
@@ -60,7 +63,9 @@ def test_without_the_guard_the_kernel_is_killed(kernel):
     ],
 )
 def test_a_growing_cell_is_stopped_and_the_holder_named(kernel, code, culprit):
-    kernel.limit(1200)
+    kernel.limit(
+        400 if "chunk" in code or "time.sleep" in code else 1200
+    )  # Fast growth needs a wider margin.
     outcome = stopped(kernel, code)
     assert culprit in outcome.error
     assert outcome.text.count("nbmem: RAM is at") == 1
@@ -94,7 +99,7 @@ def test_a_warning_keeps_nothing_alive(kernel):
 
 
 def test_near_the_limit_cells_that_do_not_grow_still_run(kernel):
-    kernel.limit(500)
+    kernel.limit(350)
     stopped(kernel, "rows = []\nwhile True: rows.append(chunk())")
     assert kernel.run("for _ in range(100): chunk()").text == ""
     assert "rows" in kernel.run("%memreport").text

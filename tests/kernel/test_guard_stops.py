@@ -6,7 +6,7 @@ import pytest
 
 from support import needs_linux
 from support.kernel import MIB
-from support.limits import LimitedKernel, anonymous
+from support.limits import LIGHT, WITH_TORCH, LimitedKernel, anonymous
 
 pytestmark = needs_linux
 START = """
@@ -28,11 +28,12 @@ def fill_until(mib):
         rows.append(chunk())
 """
 TORCH = "import torch; from torch import nn"
+with_torch = pytest.mark.parametrize("kernel", [WITH_TORCH], indirect=True, ids=["torch"])
 
 
 @pytest.fixture
-def kernel():
-    with LimitedKernel() as started:
+def kernel(request):
+    with LimitedKernel(*getattr(request, "param", LIGHT)) as started:
         started.run(START)
         yield started
 
@@ -44,6 +45,7 @@ def limit(kernel, room_in_mib=400):
     return size
 
 
+@with_torch
 def test_a_list_of_tiny_graphs_is_named_and_there_is_room_to_explain(kernel):
     kernel.run(f"{TORCH}\nm, x, losses = nn.Linear(4, 4), torch.ones(2, 4), []")
     start, size = anonymous(kernel.process.pid), limit(kernel, 300)
@@ -173,7 +175,12 @@ SAVES = {
 }
 
 
-@pytest.mark.parametrize("kind", SAVES)
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [(WITH_TORCH if "torch" in each else LIGHT, each) for each in SAVES],
+    indirect=["kernel"],
+    ids=SAVES,
+)
 def test_a_stop_waits_for_the_end_of_a_save(kernel, kind):
     if kind == "joblib":
         pytest.importorskip("joblib")
@@ -311,7 +318,7 @@ make(torch.optim.Adam, 1, 4); opt.step()
 
 @pytest.fixture(scope="module")
 def kernel_with_torch():
-    with LimitedKernel() as started:
+    with LimitedKernel(*WITH_TORCH) as started:
         started.cells(START, TRAINING)
         yield started
 
@@ -628,6 +635,7 @@ TINY = f"{TORCH}\nm, x = nn.Linear(4, 4), torch.ones(2, 4)"
 
 
 @pytest.mark.parametrize("room", [300, 100])
+@with_torch
 def test_after_a_stop_the_largest_holder_is_named_and_can_be_removed(kernel, room):
     kernel.cells(TINY, "losses = []")
     size = limit(kernel, room)
@@ -647,6 +655,7 @@ def test_after_a_stop_the_largest_holder_is_named_and_can_be_removed(kernel, roo
     ],
     ids=["a list", "one graph"],
 )
+@with_torch
 def test_after_a_stop_in_a_function_its_traceback_can_be_removed(kernel, growing):
     kernel.cells(TINY, f"def train():\n    {growing}")
     size = limit(kernel, 300)
@@ -657,6 +666,7 @@ def test_after_a_stop_in_a_function_its_traceback_can_be_removed(kernel, growing
 
 
 @pytest.mark.parametrize("backward", ["pass", "loss.backward()"])
+@with_torch
 def test_a_sum_of_losses_that_is_too_long_to_walk_is_not_a_job_too_large(kernel, backward):
     kernel.cells(TINY, "m(x).mean().backward()")
     size = limit(kernel, 200)
@@ -668,6 +678,7 @@ def test_a_sum_of_losses_that_is_too_long_to_walk_is_not_a_job_too_large(kernel,
     assert size - anonymous(kernel.process.pid) > 120 * MIB
 
 
+@with_torch
 def test_a_partial_walk_does_not_prove_that_the_job_is_too_large(kernel):
     kernel.cells(TINY, "out = m(x)", "%config Nbmem.walk_seconds = 0.000001")
     text = kernel.run("raise MemoryError", raises=True).text
