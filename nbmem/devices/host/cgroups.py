@@ -27,7 +27,7 @@ class Cgroup(NamedTuple):
     is_own: bool
 
     def limit(self) -> int | None:
-        """Above `memory.high` nothing is killed, but Linux slows the process until it all but stands."""
+        """Above `memory.high` nothing is killed, but Linux slows the process almost to a stop."""
         if self.is_v2:
             return _lowest(self._number("memory.max"), self._number("memory.high"))
         return _lowest(self._number("memory.limit_in_bytes"), self._inherited("hierarchical_memory_limit"))
