@@ -24,7 +24,7 @@ from traitlets import TraitError
 
 from nbmem import doctor, neighbors, render, reports
 from nbmem.cleaning import CleanupRequest
-from nbmem.devices.host.limits import HAS_HARD_LIMIT
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.errors import NbmemError, suggestion
 from nbmem.guard import messages
 from nbmem.heap.paths import LAST_ERROR
@@ -416,8 +416,10 @@ class MemoryMagics(Magics):
         given, words = flags.parse("memguard", line)
         setting, is_hard = " ".join(words), "--hard" in given
         setting = setting.lower() if flags.switch(setting) is not None else setting
-        if is_hard and (setting == "off" or not HAS_HARD_LIMIT):
-            raise UsageError("--hard needs Linux, and a guard that is on. Leave it out.")
+        if is_hard and setting == "off":
+            raise UsageError("--hard needs a guard that is on. Leave it out.")
+        if is_hard and not SYSTEM.has_hard_limit:
+            raise UsageError(f"--hard needs Linux: {SYSTEM.name} cannot refuse one allocation. Leave it out.")
         if setting or is_hard:
             try:
                 session.settings.guard = setting or session.settings.guard.replace("off", "on")
