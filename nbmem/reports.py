@@ -88,7 +88,7 @@ def notes(
     if snapshot.is_partial:
         why = "This is partial: there are too many objects to walk, and leaks were not looked for."
         return (f"{why} {holders.advice_if_partial(snapshot, rows)}",)
-    return untracked_ram.notes(snapshot, unattributed, cells)
+    return *untracked_ram.notes(snapshot, unattributed, cells), *holders.notes_on_graphs(snapshot)
 
 
 def _holder_at(snapshot: Snapshot, device: str) -> HolderAt:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nbmem.analysis import Snapshot, estimate
-from nbmem.heap import DISK, REMOVABLE, Kind, Owner, Parked
+from nbmem.heap import DISK, REMOVABLE, Kind, Owner, Parked, names
 from nbmem.heap.paths import GARBAGE
 from nbmem.history import Span
 from nbmem.libraries.torch import autograd
 from nbmem.records import Fingerprint, Holder
-from nbmem.wording import KIB, listing, size, where_parked
+from nbmem.wording import KIB, code, listing, size, where_parked
 
 _NOT_THE_USERS = (Kind.LIBRARY, Kind.NATIVE)
 _OF_TENSORS = ("tensors", "weights", "gradients", "optimizer state")
@@ -238,3 +238,11 @@ def advice_if_partial(snapshot: Snapshot, rows: Sequence[Holder] | None = None) 
         f"The largest holder is `{row.name}`, with about {size(row.reachable)} or more. "
         f"`%memclean {row.name} --no-undo` removes it. If there is room, {more}."
     )
+
+
+def notes_on_graphs(snapshot: Snapshot) -> tuple[str, ...]:
+    """If torch hides what graphs have saved, a report with no finding about them proves nothing."""
+    if not snapshot.graph_nodes or autograd.shows_saved_tensors():
+        return ()
+    held_by = code(names(snapshot.heap.owners_of(snapshot.graph_nodes))) or "garbage"
+    return (f"Size unknown: this version of torch hides what the autograd graphs in {held_by} have saved.",)

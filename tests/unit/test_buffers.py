@@ -124,6 +124,7 @@ def test_graphs_are_said_to_be_unsized_without_the_private_names_of_saved_tensor
         """)
         report = kernel.report()
     assert [each["at_least"] for each in report["holders"] if each["name"] == "losses"] == [True]
+    assert any("autograd graphs" in note and "`losses`" in note for note in report["notes"])
 
 
 def test_a_long_graph_needs_no_recursion(script):
