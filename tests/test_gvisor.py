@@ -12,7 +12,7 @@ from support import native
 from support.kernel import TIMEOUT, environment_in
 
 SCRIPT = """
-import json, os, time
+import json, mmap, os, tempfile, time
 import nbmem
 from nbmem.devices.host.systems import SYSTEM
 from nbmem.devices.host.workers import Workers
@@ -32,15 +32,22 @@ os.write(go[1], b"."), os.read(ready[0], 1)
 later, in_report = workers.estimate(0), nbmem.report().devices["cpu"].workers
 os.write(go[1], b"."), os.waitpid(child, 0)
 
+file, before = tempfile.TemporaryFile(), nbmem.report().devices["cpu"]
+file.truncate(2**27)
+mapped, shared = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), mmap.mmap(-1, 2**25)
+mapped[::4096], shared.write(bytes(2**25))
+after = nbmem.report().devices["cpu"]
+growth = after.used - before.used, after.counted - before.counted
+
 small = [bytearray(b"z" * 2**16) for _ in range(5000)]
 kept = small[::100]
 del small
 nbmem.cleanup()
-print(json.dumps([SYSTEM.name, [at_first, later, in_report], nbmem.report().to_dict()]))
+print(json.dumps([SYSTEM.name, [at_first, later, in_report], growth, nbmem.report().to_dict()]))
 """
 
 
-def test_workers_have_a_size_and_trimmed_pages_are_no_cache(tmp_path):
+def test_workers_count_files_do_not_and_trimmed_pages_are_no_cache(tmp_path):
     if not shutil.which("runsc"):
         native.missing("gVisor", "runsc")
     if os.getuid():
@@ -49,8 +56,9 @@ def test_workers_have_a_size_and_trimmed_pages_are_no_cache(tmp_path):
     command, environment = [*sandbox, sys.executable, "-c", SCRIPT], environment_in(str(tmp_path))
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stderr
-    name, in_workers, report = json.loads(done.stdout)
+    name, in_workers, growth, report = json.loads(done.stdout)
     assert name == "gVisor"
     assert [nbytes / 2**20 for nbytes in in_workers] == pytest.approx([0, 96, 96], abs=16)
+    assert [nbytes / 2**20 for nbytes in growth] == pytest.approx([128 + 32, 32], abs=16)
     assert report["findings"] == [] and report["devices"]["cpu"]["cached"] is None
     assert "gVisor" in report["unknown"]["cpu"]["cached"]

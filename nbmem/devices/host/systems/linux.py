@@ -18,7 +18,7 @@ from nbmem.devices.host.systems.proc_files import parse_figures, read_small_file
 from nbmem.wording import GIB
 
 # These have a path but live in RAM: shared tensors, DataLoader batches, pinned and anonymous mappings.
-_RAM_PATHS = ("/dev/", "/memfd:", "/SYSV", "/anon_hugepage")
+RAM_PATHS = ("/dev/", "/memfd:", "/SYSV", "/anon_hugepage")
 # Bits 63, 62 and 61 of a pagemap entry, which end up in its last byte: present, swapped, file page.
 _WRITTEN = bytes(int(bool(byte & 0xC0) and not byte & 0x20) for byte in range(256))
 _PAGES_PER_READ = 2**16
@@ -122,7 +122,7 @@ class Linux(System):
 
     def mappings(self, addresses: Iterable[int]) -> list[Mapping]:
         return [
-            Mapping(start, end, not path.startswith(_RAM_PATHS), permissions.endswith("p"))
+            Mapping(start, end, not path.startswith(RAM_PATHS), permissions.endswith("p"))
             for start, end, permissions, path in read_mappings()
             if path.startswith("/")
         ]
