@@ -32,6 +32,8 @@ _SAVE_NAMES = re.compile(
     r"save(z|z_compressed|txt|fig|mat|_(?!for_)\w+)?|dump|imwrite|copyfile"
     r"|(to|write)_(csv|excel|feather|hdf|ipc|json|netcdf|parquet|pickle|sql|table|zarr)"
 )
+# IPython opens its history anew in the first cell after a fork, and a journal for it in every cell.
+_HISTORY_FILES = ("`history.sqlite`", "`history.sqlite-journal`")
 _CLOCK_SLACK = 2  # seconds; file times are coarse
 _MOST_CHECKPOINT_JOBS = 4  # More queued jobs that save something are ordinary work, and may be cancelled.
 _FINALIZER_DAMAGE = "A finalizer (`__del__` or `weakref.finalize`) had to be cut short."
@@ -91,7 +93,8 @@ class Files:
         for file, status in _open_files():
             # A log only grows. A file that has shrunk was opened again, to be written anew.
             is_log = file in self._log_sizes and status.st_size >= self._log_sizes[file]
-            if status.st_mtime > self._started - _CLOCK_SLACK and not is_log:
+            is_recent = status.st_mtime > self._started - _CLOCK_SLACK
+            if is_recent and not is_log and file.name not in _HISTORY_FILES:
                 with contextlib.suppress(OSError):  # Another thread has closed it.
                     # Appending, as logs do, cannot destroy what the file held.
                     found += [file.name] if SYSTEM.overwrites(file.descriptor) else []

@@ -1,12 +1,15 @@
 """RAM meters, and their limits from fixture files. No cgroup is created or changed."""
 
 import builtins
+import contextlib
 import multiprocessing
+import sqlite3
 
 import psutil
 import pytest
 
 from nbmem.devices.host import limits, malloc, workers
+from nbmem.guard.unfinished import Files
 from support import needs_glibc, needs_linux
 from support.kernel import MIB
 
@@ -100,6 +103,16 @@ def test_pages_that_were_never_written_are_not_promised_back(script):
     result = script.value("nbmem.cleanup('x', dry_run=True)")
     assert result.predicted["cpu"] == 1024 * MIB
     assert result.predicted_returned["cpu"] < malloc.cached() + 32 * MIB
+
+
+@needs_linux
+def test_ipythons_history_is_not_taken_for_a_save(tmp_path):
+    files = Files()
+    with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite")) as history:
+        history.execute("create table cells(source)")
+        history.execute("insert into cells values ('x = 1')")
+        with open(tmp_path / "state.pickle", "wb"):
+            assert files.being_written() == ["`state.pickle`"]
 
 
 def _hold(nbytes, ready, done):
