@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 
+from support.gpu import GpuKernel
 from support.kernel import Kernel
 
 FIGURES = {
@@ -124,3 +125,10 @@ def test_it_does_not_start_without_room():
     with Kernel() as kernel:
         refusal = kernel.run("%load_ext nbmem\n%memguard 500MiB\n%memdoctor", raises=True)
     assert "needs 1.0 GiB of RAM" in refusal.error
+
+
+def test_a_nearly_full_gpu_is_left_alone(simulated_environment):
+    with GpuKernel(simulated_environment, CUDASIM_DEVICES="2", CUDASIM_CAPACITY_MIB="900,2000") as kernel:
+        kernel.run("import ctypes; from nbmem.doctor import meters")
+        assert kernel.value("[each.has_room(2**28) for each in meters.every_device()]") == [True, False, True]
+        assert kernel.value("[ctypes.CDLL(None).cudasim_has_context(n) for n in (0, 1)]") == [0, 1]

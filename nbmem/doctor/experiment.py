@@ -43,8 +43,7 @@ class Experiment:
     def warm_up(self) -> Iterator[Row]:
         """A device's first use loads code, which no step should be charged for."""
         with contextlib.suppress(RuntimeError):
-            free, _ = self.meter.free_and_total() or (_ROOM, 0)
-            if free >= _ROOM:
+            if self.meter.has_room(_ROOM):
                 self.start_over()
                 self.cell("x = block()")
                 self.is_usable = True
@@ -129,13 +128,15 @@ class Experiment:
         return _with_reason(row, device, "used")
 
     def _free(self) -> Row:
-        device, (free, total) = self.breakdown(), self.meter.free_and_total() or (None, 0)
+        before, device, after = self.meter.free_and_total(), self.breakdown(), self.meter.free_and_total()
+        if not (before and after):
+            return self.compare("Free", device.free, None, "", 0)
+        free, total = after
         if device.limit and device.limit < 0.99 * total:
             note = "a limit applies, which the system's own figure leaves out"
             return Row(self.device, "Free", UNCHECKED, device.free, note=note)
-        row = self.compare(
-            "Free", device.free, free, self.meter.free_counter, self.meter.slack + total // 200
-        )
+        slack = self.meter.slack + total // 200 + abs(free - before[0])
+        row = self.compare("Free", device.free, free, self.meter.free_counter, slack)
         return _with_reason(row, device, "free")
 
     def leak_in_an_output(self) -> Iterator[Row]:

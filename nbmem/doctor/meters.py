@@ -15,6 +15,7 @@ import psutil
 import torch
 
 MIB = 2**20
+_CONTEXT = 768 * MIB  # A large one takes this much.
 
 
 class Meter:
@@ -58,6 +59,10 @@ class Meter:
             return None
         return free, total
 
+    def has_room(self, nbytes: int) -> bool:
+        free, _ = self.free_and_total() or (nbytes, 0)
+        return free >= nbytes
+
     def fill_cache(self, nbytes: int) -> object:
         """Leaves about that much in the allocator's cache, for as long as the result is kept."""
         torch.empty(nbytes, dtype=torch.uint8, device=self.name)
@@ -79,11 +84,18 @@ class CudaMeter(Meter):
         return f"{super().title()}, driver {_ask_nvml('nvmlSystemGetDriverVersion')}, {allocator} allocator"
 
     def process(self) -> int | None:
-        uuid = getattr(torch.cuda.get_device_properties(self.name), "uuid", "")
-        listed = _ask_nvml("nvmlDeviceGetComputeRunningProcesses", f"GPU-{uuid}") or []
+        listed = _ask_nvml("nvmlDeviceGetComputeRunningProcesses", self._uuid()) or []
         sizes: dict[int, int | None] = {each.pid: each.usedGpuMemory for each in listed}
         # In a container the pids are the host's, but a process that is alone on the GPU must be this one.
         return sizes.popitem()[1] if len(sizes) == 1 else sizes.get(os.getpid())
+
+    def has_room(self, nbytes: int) -> bool:
+        """NVML is asked first, since even a context could take what another process is about to need."""
+        memory = _ask_nvml("nvmlDeviceGetMemoryInfo", self._uuid())
+        return (memory is None or memory.free >= nbytes + _CONTEXT) and super().has_room(nbytes)
+
+    def _uuid(self) -> str:
+        return f"GPU-{getattr(torch.cuda.get_device_properties(self.name), 'uuid', '')}"
 
 
 def _ask_nvml(function: str, uuid: str = "") -> Any:
