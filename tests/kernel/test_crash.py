@@ -101,10 +101,10 @@ def test_an_unwritable_folder_costs_only_the_record(tmp_path):
 # VS Code, imitated by its messages and signals
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "as taskkill /F"])
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])  # The second is like `taskkill /F`.
 @pytest.mark.parametrize("is_running", [False, True], ids=["idle", "running"])
-def test_a_restart_in_vscode_is_no_crash(tmp_path, number, is_running):
-    home = {"XDG_CACHE_HOME": str(tmp_path)}
+def test_a_restart_in_vscode_is_no_crash(tmp_path, ending, is_running):
+    home, number = {"XDG_CACHE_HOME": str(tmp_path)}, getattr(signal, ending)
     with new_kernel(home) as kernel:
         start_as_vscode(kernel, "/work/train.ipynb")
         kernel.cells("%load_ext nbmem", "%reset -f")
