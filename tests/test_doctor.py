@@ -99,11 +99,17 @@ def test_the_magic_reports_faults_and_a_crash_without_their_messages(tmp_path):
         import os, torch
         from nbmem import api, records
         from nbmem.devices import registry
+        from nbmem.devices.host.limits import Ram
         from nbmem.session import session
 
         def fail(*_):
             raise OSError("/home/somebody/secret")
 
+        # This is how a daemon such as earlyoom lowers what is free.
+        shared = Ram._shared
+        Ram._shared = lambda *given: (
+            each._replace(in_ram=(each.in_ram[0], each.in_ram[1] * 9 // 10)) for each in shared(*given)
+        )
         del torch._C._DisableTorchDispatch
         api.undo = session.release_undo_leftovers = fail
         api.park = lambda *_, **__: records.Moved("Nothing was parked.")
@@ -115,6 +121,7 @@ def test_the_magic_reports_faults_and_a_crash_without_their_messages(tmp_path):
         assert not kernel.value("'torch' in __import__('sys').modules")
     found = verdicts(text)
     assert (found["RAM", "Size of a variable"], found["RAM", "Parked"]) == ("ok", "MISMATCH")
+    assert found["RAM", "Free"] == "unchecked"
     assert found["RAM", "Undo"] == "FAILED" and "Undo: OSError in experiment.undo, line" in text
     assert re.search(r"nbmem could not [\w ']+ \(OSError\)", text) and "secret" not in text
     assert "Missing private API: torch._C._DisableTorchDispatch, for " in text
@@ -132,3 +139,11 @@ def test_a_nearly_full_gpu_is_left_alone(simulated_environment):
         kernel.run("import ctypes; from nbmem.doctor import meters")
         assert kernel.value("[each.has_room(2**28) for each in meters.every_device()]") == [True, False, True]
         assert kernel.value("[ctypes.CDLL(None).cudasim_has_context(n) for n in (0, 1)]") == [0, 1]
+
+
+def test_its_impossible_request_takes_nothing_with_expandable_segments(simulated_environment):
+    with GpuKernel(simulated_environment, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as kernel:
+        kernel.run("import torch; from nbmem.doctor import experiment, meters; torch.ones(1, device='cuda');")
+        step = "experiment.Experiment(None, meters.CudaMeter('cuda:0')).out_of_memory()"
+        assert kernel.value(f"[row.verdict for row in {step}]") == ["ok"]
+        assert kernel.value("torch.cuda.max_memory_reserved()") == 2 * 2**20

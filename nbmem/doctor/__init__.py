@@ -59,6 +59,7 @@ def _run_experiment(file: Path) -> str:
         "PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path if each),
         "IPYTHONDIR": str(file.parent),
         "JPY_SESSION_NAME": "nbmem doctor",  # Otherwise it would take the notebook's crash record.
+        "MallocLargeCache": "0",  # Otherwise macOS keeps large blocks that were freed in the footprint.
     }
     try:
         status = subprocess.run(

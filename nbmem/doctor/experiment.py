@@ -29,7 +29,7 @@ from nbmem.wording import KIB, MIB, size
 BLOCK = 64 * MIB  # Every allocator takes a block this large straight from the driver or the system.
 _ROOM = 4 * BLOCK
 _ROUNDING = 64 * KIB  # Small tensors, such as the losses, are rounded up by the allocator.
-_IMPOSSIBLE = 2**50  # It is beyond any address space, so asking for it takes no memory.
+_IMPOSSIBLE = 2**50  # It is beyond any address space, so asking for it always fails.
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -43,14 +43,14 @@ class Experiment:
     def warm_up(self) -> Iterator[Row]:
         """A device's first use loads code, which no step should be charged for."""
         with contextlib.suppress(RuntimeError):
-            if self.meter.has_room(_ROOM):
-                self.start_over()
-                self.cell("x = block()")
-                self.is_usable = True
+            self.is_usable = self.meter.has_room(_ROOM) and bool(len(self.block()))
         if not self.is_usable:
             yield Row(self.device, "Everything", UNCHECKED, note="the device is full, busy or out of order")
-        elif title := self.meter.title():
+            return
+        if title := self.meter.title():
             yield Row("", self.device, note=title)
+        self.start_over()
+        self.cell("x = block()")
 
     def afresh(self, step: Callable[[Experiment], Iterator[Row]]) -> Iterator[Row]:
         self.start_over()
@@ -132,7 +132,7 @@ class Experiment:
         if not (before and after):
             return self.compare("Free", device.free, None, "", 0)
         free, total = after
-        if device.limit and device.limit < 0.99 * total:
+        if self.device == "cpu" and _has_a_limit_below(free, total):
             note = "a limit applies, which the system's own figure leaves out"
             return Row(self.device, "Free", UNCHECKED, device.free, note=note)
         slack = self.meter.slack + total // 200 + abs(free - before[0])
@@ -200,6 +200,7 @@ class Experiment:
             yield self.in_tensors("Workspace for matrices", ours, self.meter.allocated() - allocated)
 
     def out_of_memory(self) -> Iterator[Row]:
+        self.meter.set_a_cap()
         try:
             torch.empty(_IMPOSSIBLE, dtype=torch.uint8, device=self.device)
         except RuntimeError as error:
@@ -228,6 +229,14 @@ def _best_of_three(measure: Callable[[], Row]) -> Row:
         if (row := measure()).verdict != MISMATCH:
             break
     return row
+
+
+def _has_a_limit_below(free: int, total: int) -> bool:
+    """Whether a limit comes before physical RAM: a container's, a daemon's, or the commit limit."""
+    return any(
+        limit.without_swap().total < 0.99 * total or (limit.total != total and limit.room < free)
+        for limit in session.ram.limits()
+    )
 
 
 def _gain(before: int | None, after: int | None) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import torch
 
 MIB = 2**20
 _CONTEXT = 768 * MIB  # A large one takes this much.
+_HEAP_OF_MPS = 1024 * MIB  # A tensor of 10 MiB or more opens one.
 
 
 class Meter:
@@ -63,6 +65,11 @@ class Meter:
         free, _ = self.free_and_total() or (nbytes, 0)
         return free >= nbytes
 
+    def set_a_cap(self) -> None:
+        """Then a huge request fails at once. Otherwise expandable segments first take all that is free."""
+        if set_fraction := getattr(self._module, "set_per_process_memory_fraction", None):
+            set_fraction(0.5, torch.device(self.name).index)
+
     def fill_cache(self, nbytes: int) -> object:
         """Leaves about that much in the allocator's cache, for as long as the result is kept."""
         torch.empty(nbytes, dtype=torch.uint8, device=self.name)
@@ -88,6 +95,13 @@ class CudaMeter(Meter):
         sizes: dict[int, int | None] = {each.pid: each.usedGpuMemory for each in listed}
         # In a container the pids are the host's, but a process that is alone on the GPU must be this one.
         return sizes.popitem()[1] if len(sizes) == 1 else sizes.get(os.getpid())
+
+    def free_and_total(self) -> tuple[int, int] | None:
+        figures, memory = super().free_and_total(), _ask_nvml("nvmlDeviceGetMemoryInfo", self._uuid())
+        # The Windows driver tells CUDA what it could get by evicting other processes.
+        if figures and memory and (sys.platform == "win32" or "microsoft" in platform.release().lower()):
+            return min(figures[0], memory.free), figures[1]
+        return figures
 
     def has_room(self, nbytes: int) -> bool:
         """NVML is asked first, since even a context could take what another process is about to need."""
@@ -127,6 +141,12 @@ class MpsMeter(Meter):
     def free_and_total(self) -> None:
         return None
 
+    def has_room(self, nbytes: int) -> bool:
+        return psutil.virtual_memory().available >= nbytes + _HEAP_OF_MPS
+
+    def set_a_cap(self) -> None:
+        """Metal has one for a single buffer."""
+
 
 class RamMeter(Meter):
     """No allocator counts tensors in RAM on every system, so weak references tell which are alive."""
@@ -136,7 +156,7 @@ class RamMeter(Meter):
     slack = 12 * MIB  # A report itself moves the resident size by several MiB.
 
     def __init__(self) -> None:
-        self.name = "cpu"
+        super().__init__("cpu")
         self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def title(self) -> str:

@@ -11,7 +11,7 @@ _WORD = re.compile(r"[^\W\d]\w*")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
 OWN_MAGICS = (
     *("memclean", "memfit", "memguard", "memmark", "mempanel", "mempark", "memplot"),
-    *("memreport", "memtop", "memtrack", "memundo", "memwake", "memwhy"),
+    *("memdoctor", "memreport", "memtop", "memtrack", "memundo", "memwake", "memwhy"),
 )
 
 
