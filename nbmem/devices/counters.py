@@ -39,6 +39,9 @@ class Accelerator(Backend):
     kind = ""  # the name of that module, and the start of each device's name
     cache_kinds: tuple[str, ...] = ("device-cache",)
 
+    def __init__(self) -> None:
+        self._unreleased: dict[str, int] = {}  # by device, the cache that the last release left
+
     def module(self) -> Any:
         """None unless the user has started the device."""
         raise NotImplementedError
@@ -59,7 +62,13 @@ class Accelerator(Backend):
             return (
                 f"The {self.kind.upper()} cache could not be emptied ({problem}). Only a restart clears that."
             )
+        self._unreleased = {name: each.reserved - each.used for name, each in self.usage().items()}
         return None
+
+    def releasable(self, name: str, cached: int) -> int:
+        """At most how much of it `release_cache` gives back. On MPS, one tensor can keep a heap of 1 GiB."""
+        self._unreleased[name] = min(cached, self._unreleased.get(name, 0))
+        return cached - self._unreleased[name]
 
 
 class CudaLike(Accelerator):
@@ -182,12 +191,13 @@ class CountersLedger(Ledger):
         )
 
     def cache_findings(self, device: Device, threshold: int, holder_at: HolderAt) -> Iterable[Finding]:
-        if device.cached and device.cached >= max(threshold, thresholds.NOTICEABLE_CACHE):
+        nbytes = self.backend.releasable(self.name, device.cached or 0)
+        if nbytes >= max(threshold, thresholds.NOTICEABLE_CACHE):
             call = f"torch.{self.backend.kind}.empty_cache()"
             summary = "No tensor uses this. PyTorch keeps it for reuse, and can give back up to this much."
             advice = f"Only if something else needs it, run `{call}`."
             label, fix = f"Empty the {self.backend.kind.upper()} cache", f"import torch; {call}"
-            yield cache_finding("device-cache", self.name, device.cached, summary, advice, label, fix)
+            yield cache_finding("device-cache", self.name, nbytes, summary, advice, label, fix)
 
 
 def index_of(name: str) -> int:

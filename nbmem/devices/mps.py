@@ -32,6 +32,7 @@ class Mps(Accelerator):
     kind, name = "mps", "mps:0"
 
     def __init__(self) -> None:
+        super().__init__()
         self._started_in: int | None = None  # It is a pid, since a forked child may not use Metal.
 
     def note_in_use(self, name: str) -> None:

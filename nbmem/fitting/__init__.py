@@ -124,7 +124,9 @@ def _free_and_held(device: str, used: int, room_in_ram: Callable[[], int]) -> tu
         return room_in_ram(), used
     backend = trial.backend_of(device)
     backend.release_cache()
-    return backend.free(device) or 0, backend.usage()[device].used
+    # A replay knows the gaps in what is reserved. Without one they count as free: MPS's can be 1 GiB.
+    free = backend.free(device) if backends.ledgers(())[device].replay() else backend.room(device)
+    return free or 0, backend.usage()[device].used
 
 
 def _notes(last: Outcome, is_regular: bool) -> list[str]:

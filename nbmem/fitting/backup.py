@@ -19,7 +19,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbmem.cleaning import store
-from nbmem.devices.registry import BACKENDS
+from nbmem.devices.registry import BACKENDS, note_in_use
 from nbmem.heap import Reader, gc_queries, safe_access
 from nbmem.heap.safe_access import class_mro, class_vars, instance_vars, is_a
 from nbmem.heap.walk import Policy, Walk
@@ -110,6 +110,7 @@ class TrainingStateBackup:
         for role, found in roles_in(self.stateful):
             self.existing.update((id(each), role) for each in storages_in(found))
         self._random = _random_state()
+        note_in_use(tensors.device_name(each.device) for each in self._held)
         self._on_devices = [each for backend in BACKENDS for each in backend.save_random_state()]
         self._is_grad_enabled = torch.is_grad_enabled()
 

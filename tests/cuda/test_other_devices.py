@@ -74,6 +74,23 @@ def test_a_batch_is_fitted_to_what_metal_recommends(mps):
     assert 0.75 < mps.value("torch.cuda.max_memory_allocated() / stand_ins.RECOMMENDED") < 1
 
 
+def test_a_fit_is_the_first_to_see_mps_and_keeps_its_random_state(mps):
+    mps.run(f"""%unload_ext nbmem{TRAINING}before = torch.cuda.get_rng_state(); nbmem.fit(step);""")
+    mps.run("assert torch.equal(before, torch.cuda.get_rng_state())")
+
+
+def test_a_heap_that_one_tensor_keeps_is_room_and_is_not_offered_twice(mps):
+    def caches():
+        return [each["bytes"] / MIB for each in mps.report()["findings"] if each["kind"] == "device-cache"]
+
+    mps.cells("mib(400); kept = mib(16)", "%memclean")
+    assert mps.value("torch.cuda.memory_reserved()") == 400 * MIB and caches() == []
+    mps.run("def step(n): torch.ones(n, 2**18, device='cuda')")
+    assert mps.value("nbmem.fit(step).room") == 600 * MIB
+    mps.run("mib(500);")
+    assert caches() == [500]
+
+
 def test_memfit_refuses_an_unknown_device_at_its_first_operator(mps):
     mps.cells(TRAINING, "del stand_ins.registry.BACKENDS[1]")
     cell = """
