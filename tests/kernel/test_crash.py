@@ -193,7 +193,7 @@ def test_without_a_lock_a_pid_that_was_reused_is_not_the_kernel(leave):
     for alive in ({}, {"started": None}):
         leave(locked=False, pid=os.getpid(), **alive)
         assert told() == ""
-    for reused in ({"started": started - 60}, {"started": None, "time": started - 60}):
+    for reused in ({"started": 0.01}, {"started": None, "time": started - 60}):
         leave(locked=False, pid=os.getpid(), **reused)
         assert "RAM was at 950 MiB of 1000 MiB" in told()
 

@@ -2,14 +2,17 @@
 
 import os
 import socket
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from nbmem.cleaning import store
+from nbmem.devices.host import process
+from support import needs_linux
 
-STARTED = psutil.Process().create_time()
+STARTED = process.started()
 
 
 def make_folder(place, pid, marker):
@@ -38,9 +41,16 @@ def test_a_folder_goes_when_its_process_has_ended(tmp_path, pid, marker, stays):
     assert folder.exists() == stays
 
 
-def test_a_new_folder_says_when_its_process_started(tmp_path):
-    folder = store.create_folder(str(tmp_path))
-    assert float((folder / ".nbmem").read_text()) == pytest.approx(STARTED, abs=2)
+@needs_linux
+def test_a_new_folder_says_when_its_process_started_whatever_the_clock_says(tmp_path, monkeypatch):
+    folder, since_boot = (
+        store.create_folder(str(tmp_path)),
+        psutil.Process().create_time() - psutil.boot_time(),
+    )
+    assert float((folder / ".nbmem").read_text()) == pytest.approx(since_boot, abs=2)
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: time.time() + 3600)
+    store.remove_abandoned_folders(str(tmp_path))
+    assert folder.exists()
 
 
 def test_a_file_that_is_in_use_goes_in_a_later_sweep(tmp_path, monkeypatch):

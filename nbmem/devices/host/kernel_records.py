@@ -56,11 +56,11 @@ def parse(data: bytes) -> dict[str, Any] | None:
 
 def is_alive(record: dict[str, Any]) -> bool:
     """Whether its kernel runs on this machine. The pid may since have gone to another process."""
-    pid = int(record["pid"])
+    pid, started = int(record["pid"]), record.get("started") or None
     with contextlib.suppress(psutil.Error, OSError):
-        if psutil.Process(pid).create_time() > record["time"]:  # This serves records that have no start time.
+        if started is None and psutil.Process(pid).create_time() > record["time"]:
             return False
-    return process.is_running(pid, record.get("started") or None)
+    return process.is_running(pid, started)
 
 
 def live_kernels() -> dict[int, LiveKernel]:

@@ -40,7 +40,7 @@ def is_users(pid: int) -> bool:
 def started() -> float | None:
     """When this process started. With its pid, that identifies it."""
     with contextlib.suppress(psutil.Error, OSError):
-        return psutil.Process().create_time()
+        return SYSTEM.start_time(own_process())
     return None
 
 
@@ -48,7 +48,7 @@ def is_running(pid: int, started: float | None) -> bool:
     """False if the process has ended, even if another has got its pid. True in doubt."""
     try:
         other = psutil.Process(pid)
-        return started is None or abs(other.create_time() - started) < _CLOCK_ERROR
+        return started is None or abs(SYSTEM.start_time(other) - started) < _CLOCK_ERROR
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         return False
     except (psutil.Error, OSError):

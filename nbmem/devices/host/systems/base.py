@@ -103,6 +103,10 @@ class System:
         """None unless `pid` is a process. It may be a thread."""
         return None
 
+    def start_time(self, process: psutil.Process) -> float:
+        """In seconds, from whatever moment makes it stay the same when the clock is set."""
+        return process.create_time()
+
     def program(self, pid: int) -> str:
         with contextlib.suppress(psutil.Error, OSError):
             return psutil.Process(pid).name()

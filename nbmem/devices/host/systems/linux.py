@@ -19,6 +19,7 @@ from nbmem.wording import GIB
 
 # These have a path but live in RAM: shared tensors, DataLoader batches, pinned and anonymous mappings.
 RAM_PATHS = ("/dev/", "/memfd:", "/SYSV", "/anon_hugepage")
+_START_TIME = 19  # its place in /proc/PID/stat, among the fields after the name
 # Bits 63, 62 and 61 of a pagemap entry, which end up in its last byte: present, swapped, file page.
 _WRITTEN = bytes(int(bool(byte & 0xC0) and not byte & 0x20) for byte in range(256))
 _PAGES_PER_READ = 2**16
@@ -98,6 +99,11 @@ class Linux(System):
     def parent(self, pid: int) -> int | None:
         group_id, parent = parse_figures(status(pid), "Tgid", "PPid")
         return parent if group_id == pid else None
+
+    def start_time(self, process: psutil.Process) -> float:
+        """It counts from the boot. psutil adds the date of that, which moves with the clock."""
+        after_name = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2]
+        return int(after_name.split()[_START_TIME]) / os.sysconf("SC_CLK_TCK")
 
     def program(self, pid: int) -> str:
         return read_small_file(f"/proc/{pid}/comm").decode(errors="replace").strip()
