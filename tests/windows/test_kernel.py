@@ -113,6 +113,11 @@ def test_advice_is_for_windows(kernel):
     assert "nothing that nbmem can see explains it" in text and "memray" not in text
 
 
+@pytest.mark.parametrize("code", ["torch.ones(2**47)", "raise __import__('ctypes').WinError(1455)"])
+def test_running_out_is_explained(kernel, code):
+    assert "Out of RAM." in kernel.run(code, raises=True).text
+
+
 def test_the_default_guard_stops_a_cell_at_the_commit_limit(kernel):
     """Wine renews the machine's figures only once a second, so the leak is slow."""
     limit = RAM + PAGE_FILE
