@@ -1,8 +1,11 @@
 """nbmem against PyTorch's real caching allocator."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from nbmem.devices.cuda import settings
 from support.kernel import MIB
 
 CHURN = """
@@ -192,3 +195,18 @@ def test_optimizer_state_left_on_the_gpu(notebook):
     result = notebook.value(f"nbmem.cleanup(nbmem.report().findings[{finding['number'] - 1}]).to_dict()")
     assert result["predicted"] == result["freed"] == {"cpu": -8 * MIB, "cuda:0": 8 * MIB}
     notebook.run("assert gpu()['live'] == 0; opt.step()")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "variable", "mib"),
+    [("gfx90a", "", 32), ("gfx942:sramecc+", "", 128), ("gfx942", "HIPBLAS", 8), ("gfx90a", "ROCBLAS", 8)],
+)
+def test_the_workspace_that_rocms_source_gives(monkeypatch, gpu, variable, mib):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.delattr(torch._C, "_cuda_getCublasWorkspaceSize", raising=False)
+    monkeypatch.delattr(torch._C, "_cuda_getCublasLtWorkspaceSize", raising=False)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9, gcnArchName=gpu)
+    )
+    monkeypatch.setenv(f"{variable}_WORKSPACE_CONFIG", ":4096:2")
+    assert settings.workspace_sizes(torch, 0) == {mib * MIB}

@@ -218,5 +218,5 @@ def test_other_devices_are_listed_with_what_is_unknown():
 
     buffers = [Extent("mps:0", 4096, 300, own=True), Extent("mps:0", 8192, 200, own=True)]
     found = {name: ledger.breakdown() for name, ledger in ledgers(buffers).items()}
-    assert found["mps:0"].to_dict() == {"limit": None, "used": None, "live": 500}
-    assert set(found["mps:0"].unknown) == {"limit", "used"}
+    assert found["mps:0"].to_dict() == {"limit": None, "used": None, "free": None, "live": 500}
+    assert set(found["mps:0"].unknown) == {"limit", "used", "free"}

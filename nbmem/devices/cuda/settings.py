@@ -13,6 +13,7 @@ from nbmem.wording import KIB, MIB
 
 DEFAULT_WORKSPACE = 2 * 4096 * KIB + 8 * 16 * KIB  # CUBLAS_WORKSPACE_CONFIG=:4096:2:16:8
 _NEWER_WORKSPACE = 32 * MIB
+_WORKSPACE_OF_AN_MI300 = 128 * MIB
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -33,10 +34,14 @@ def workspace_sizes(torch: Any, index: int) -> set[int]:
     cublas, cublas_lt = (ask(torch._C, name) for name in getters)
     if cublas is not None:
         return {cublas, cublas_lt} - {None}
-    if pairs := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+    libraries = ("CUBLAS", "HIPBLAS", "ROCBLAS") if is_rocm() else ("CUBLAS",)
+    chosen = next(filter(None, (os.environ.get(f"{each}_WORKSPACE_CONFIG") for each in libraries)), "")
+    if pairs := re.findall(r":(\d+):(\d+)", chosen):
         return {sum(int(kib) * KIB * int(count) for kib, count in pairs)}
-    major = torch.cuda.get_device_properties(index).major
-    if major == 9 or is_rocm():
+    properties = torch.cuda.get_device_properties(index)
+    if is_rocm() and getattr(properties, "gcnArchName", "").startswith(("gfx94", "gfx95")):
+        return {_WORKSPACE_OF_AN_MI300}
+    if (major := properties.major) == 9 or is_rocm():
         return {_NEWER_WORKSPACE}
     # PyTorch gave the larger size to the generations after Hopper one release at a time.
     return {DEFAULT_WORKSPACE, _NEWER_WORKSPACE} if major > 9 else {DEFAULT_WORKSPACE}

@@ -10,15 +10,19 @@ from nbmem.errors import MemoryGuardError, MemoryGuardInterrupt
 from nbmem.heap import safe_access
 from nbmem.wording import size
 
+_COMMITMENT_LIMIT = 1455  # Windows's error "The paging file is too small"
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|C10 Out of Memory"
-    r"|std::bad_alloc|^bad allocation$"  # The second is Microsoft's word for the first.
+    r"|std::bad_alloc|(^|Error: )bad allocation$"  # The second is Microsoft's word for the first.
     r"|CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED|_ERROR_OUT_OF_HOST_MEMORY"
-    r"|Couldn't open shared file mapping: .*error code: <1455>",  # That is Windows's commit limit.
+    rf"|Couldn't .* shared file.*error code: <{_COMMITMENT_LIMIT}>",
     re.MULTILINE,
 )
 _WORKER_SIGNAL = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: (Killed|Bus error)")
-_SHARED_MEMORY_FULL = re.compile(r"unable to .* </torch_\w+>.*: No space left on device")
+# `posix_fallocate` sets no errno, so the first of these can end in any reason, even "Success".
+_SHARED_MEMORY_FULL = re.compile(
+    r"unable to allocate shared memory\(shm\) for file|unable to .* </torch_\w+>.*: No space left on device"
+)
 _FEWER_BATCHES = "Lower `num_workers`, `prefetch_factor` or the batch size."
 _WORKER_KILLED = KnownCause(
     "worker-killed",
@@ -35,6 +39,8 @@ def parse(error: BaseException, text: str) -> FailedAllocation | None:
     if safe_access.is_a(error, MemoryError):
         is_numpys = safe_access.class_module(type(error)).startswith("numpy.")
         return FailedAllocation("cpu", getattr(error, "_total_size", None) if is_numpys else None)
+    if safe_access.is_a(error, OSError) and getattr(error, "winerror", None) == _COMMITMENT_LIMIT:
+        return FailedAllocation("cpu")
     if not safe_access.is_a(error, RuntimeError):
         return None
     if _OUT_OF_MEMORY.search(text):
