@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from support import needs_glibc
 from support.kernel import MIB
 
 
@@ -24,6 +25,7 @@ def test_repeat(notebook, code, answer):
     assert notebook.value("runs") == 5
 
 
+@needs_glibc
 def test_lines_of_the_cell_and_of_functions(notebook):
     notebook.run("def work(n):\n    scratch = np.ones(n * 2**17)\n    return mib(2)")
     notebook.run("""
@@ -50,6 +52,7 @@ def test_lines_of_the_cell_and_of_functions(notebook):
     assert notebook.value("sys.gettrace() is None")
 
 
+@needs_glibc
 def test_lines_of_a_with_block(notebook):
     notebook.run(
         "def f():\n  with nbmem.track(lines=True) as t:\n    a = mib(4)\n    del a\n  return t\nt = f()"
@@ -159,7 +162,7 @@ def test_mistakes(notebook, code, message):
 
 def test_saved_reports_stand_alone_and_have_no_values(notebook, tmp_path):
     notebook.cells("big = torch.full((2**20,), 31337.0); few = {'<script>': big[:2]}", "del big")
-    notebook.cells(f"%memreport {tmp_path}/a.html", f"nbmem.report().save('{tmp_path}/a.json')")
+    notebook.cells(f"%memreport {tmp_path}/a.html", f"nbmem.report().save(r'{tmp_path}/a.json')")
     page, data = (tmp_path / "a.html").read_text(), (tmp_path / "a.json").read_text()
     assert json.loads(data)["findings"][0]["paths"][0].startswith("few['<script>']")
     assert "&lt;script&gt;" in page
@@ -171,13 +174,13 @@ def test_saved_reports_stand_alone_and_have_no_values(notebook, tmp_path):
     ("options", "expected"),
     [
         ("--repeat 4", "leaks 8.0 MiB a run, into `rows`"),
-        ("--lines", "+8.0 MiB  rows.append(await make())"),
+        pytest.param("--lines", "+8.0 MiB  rows.append(await make())", marks=needs_glibc),
         ("-f make", "+8.0 MiB      data = mib(8)"),
         ("--modules", "No module was called"),
         ("--scope", "Remove extra"),
         ("--scope --keep extra", "`rows` 8.0 MiB"),
         ("--max-kept 1MiB", "MemoryBudgetError: This code kept 8.0 MiB"),
-        ("--max-peak 1MiB", "MemoryBudgetError: This code peaked at 8"),
+        pytest.param("--max-peak 1MiB", "MemoryBudgetError: This code peaked at 8", marks=needs_glibc),
         ("--max-kept 9MiB", "\n41\n"),
     ],
 )

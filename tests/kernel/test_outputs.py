@@ -7,6 +7,7 @@ from html import unescape
 import pytest
 
 from nbmem.records import ByName, Cleanup
+from support import needs_glibc
 from support.kernel import MIB
 
 MODEL = "model = nn.Linear(1024, 1024, bias=False); watch = weakref.ref(model.weight.untyped_storage())"
@@ -126,6 +127,7 @@ def test_long_lists_fold_and_the_text_has_all_of_them(notebook):
     assert "part13" in outcome.text and "part13" in html_of(outcome)
 
 
+@needs_glibc
 def test_long_code_shows_the_lines_that_moved_memory(notebook):
     outcome = notebook.run("%%memtrack --lines\n" + "idle = 1\n" * 30 + "data = mib(8)")
     shown = at_a_glance(html_of(outcome))

@@ -46,6 +46,7 @@ UNLIMITED = "9223372036854771712"
         ("nonsense", "more nonsense", {}, None),
     ],
 )
+@needs_linux
 def test_cgroup_limit(tmp_path, groups, mounts, files, expected):
     contents = {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts}
     for name, text in (contents | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}).items():
@@ -79,6 +80,7 @@ def test_mem_limit(monkeypatch, value, expected):
     assert limits.tightest_limit() == expected
 
 
+@needs_linux
 def test_without_linux_sources_fields_are_unknown_and_nothing_raises(script, monkeypatch):
     real_open = builtins.open
     script.run("x = mib(1); nbmem.report()")  # What nbmem learns once, it must learn with /proc.

@@ -91,6 +91,8 @@ class HostLedger(Ledger):
         unknown = {}
         if in_malloc is None:
             unknown["cached"] = malloc.why_cache_is_unknown()
+        if in_arenas is None:
+            unknown["fragmented"] = "only Python's usual allocator is read, and only on Linux"
         if counted is None:
             unknown["counted"] = f"{SYSTEM.name} did not give the {SYSTEM.measure} of this process"
         if in_workers is None:
