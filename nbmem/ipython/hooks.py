@@ -79,7 +79,7 @@ class CellHooks:
 
     def visit(self, tree: ast.Module) -> ast.Module:
         """IPython hands this every piece of code that it is about to run, that of `%%time` included."""
-        in_subshell = is_in_subshell()
+        in_subshell = self._is_in_subshell()
         if not (self.is_running or in_subshell):  # A front end that lists variables must not wake them.
             return tree
         try:
@@ -100,7 +100,10 @@ class CellHooks:
 
     def before_cell(self, info: Any) -> None:
         is_new = not self.is_running
-        if is_in_subshell() or (is_new and is_hidden(self._shell, info)):
+        with self._contained("tell whether this is a cell"):
+            if is_new and is_hidden(self._shell, info):
+                return
+        if self._is_in_subshell():
             return
         if is_new:
             self._notify(lambda watcher: watcher.before_cell())
@@ -109,6 +112,11 @@ class CellHooks:
                 self.is_running, self._info = True, info
                 self._abandon()
                 self._start_cell(info, _running_count(self._shell), is_new)
+
+    def _is_in_subshell(self) -> bool:
+        with self._contained("tell whether this is a cell"):
+            return is_in_subshell()
+        return False
 
     def _start_cell(self, info: Any, number: int | None, is_new: bool) -> None:
         session, sampler = self._session, None
@@ -137,7 +145,8 @@ class CellHooks:
             sampler.measure()  # This ends any trace of allocations.
 
     def after_cell(self, result: Any) -> None:
-        if not self.is_running or is_in_subshell() or (result is not None and result.info is not self._info):
+        is_another = result is not None and result.info is not self._info
+        if not self.is_running or is_another or self._is_in_subshell():
             return
         self._notify(lambda watcher: watcher.code_ended())
         sampler, self._sampler = self._sampler, None
