@@ -3,7 +3,10 @@
 import builtins
 import contextlib
 import multiprocessing
+import os
 import sqlite3
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -155,3 +158,13 @@ def test_malloc_cache_predicts_the_trim_and_then_falls(notebook):
     assert returned > 200 * MIB
     assert cached == pytest.approx(returned, rel=0.15)
     assert notebook.report()["devices"]["cpu"]["cached"] < cached / 8
+
+
+@needs_linux
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="Python has no mimalloc before 3.13")
+def test_fragmentation_is_unknown_with_the_allocator_of_free_threaded_python():
+    code = "import nbmem; r = nbmem.report().devices['cpu']; print(r.fragmented, 'fragmented' in r.unknown)"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"PYTHONMALLOC": "mimalloc"}
+    )
+    assert printed.split() == [b"None", b"True"]

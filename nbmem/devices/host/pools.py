@@ -31,9 +31,11 @@ def free_in_pythons_arenas() -> int | None:
     libc.fmemopen.restype = ctypes.c_void_p
     if not (stream := libc.fmemopen(table, ctypes.c_size_t(_TABLE_BYTES), b"w")):
         return None
-    write_table(ctypes.c_void_p(stream))
+    has_own_allocator = write_table(ctypes.c_void_p(stream))
     libc.fclose(ctypes.c_void_p(stream))
-    return sum(int(figure.replace(b",", b"")) for figure in _FREE_IN_ARENAS.findall(table.value))
+    figures = [int(each.replace(b",", b"")) for each in _FREE_IN_ARENAS.findall(table.value)]
+    # Free-threaded Python uses mimalloc, whose table has no such figures.
+    return None if has_own_allocator and not figures else sum(figures)
 
 
 def used_in_arrows_pool() -> int:
