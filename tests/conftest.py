@@ -36,7 +36,7 @@ def gpu_environment():
 
 @pytest.fixture(scope="module")
 def shared_kernel():
-    with ForkedKernel("torch._dynamo", "pandas") as kernel:
+    with ForkedKernel("torch._dynamo", "pandas", "frozen") as kernel:
         kernel.warm_up()
         yield kernel
 

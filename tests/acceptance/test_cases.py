@@ -26,7 +26,7 @@ def require_for(expected):
 @pytest.fixture(scope="module")
 def shared_kernel():
     """Reports are much quicker once the libraries' own objects are hidden from the collector."""
-    with ForkedKernel("torch._dynamo", "pandas") as kernel:
+    with ForkedKernel("torch._dynamo", "pandas", "frozen") as kernel:
         kernel.run("import matplotlib.pyplot")
         kernel.run("import torchvision; from transformers import BertModel, GPT2Model", raises=None)
         kernel.warm_up()

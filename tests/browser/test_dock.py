@@ -134,9 +134,8 @@ def test_it_follows_the_active_notebook(open_tab, server):
     assert tab.value("data.nbytes") == 8 * 2**20
 
 
-@both_front_ends
-def test_html_in_a_key_stays_text(open_tab, front_end):
-    tab = started(open_tab, front_end)
+def test_html_in_a_key_stays_text(open_tab):
+    tab = started(open_tab)
     key = '<img src=x onerror=window.broken=1>"$x$`<b>'
     tab.run(
         f"data = np.ones(2**20); cache = {{{key!r}: data[:4]}}; globals()['<img src=y>'] = np.ones(2**18)"

@@ -68,7 +68,7 @@ def kernel(request, example):
             yield started
     else:
         # Each example gets a new kernel, since what an allocator keeps depends on all that ran before.
-        with ForkedKernel("torch._dynamo", "pandas") as started:
+        with ForkedKernel("torch._dynamo", "pandas", "frozen") as started:
             started.warm_up()
             started.run("__import__('probe').postpone_full_collections()\n%reset -f")
             yield started

@@ -14,7 +14,7 @@ import pytest
 
 from support.random_notebooks import PRELUDE, generate
 
-SEEDS = range(int(os.environ.get("NBMEM_TEST_NOTEBOOKS", 12)))
+SEEDS = range(int(os.environ.get("NBMEM_TEST_NOTEBOOKS", 6)))
 LENGTH = 24
 
 

@@ -224,7 +224,7 @@ def test_a_variable_with_one_of_ipythons_names(name):
 @pytest.fixture
 def own_kernel():
     """`faults` cannot find the functions that another test has frozen."""
-    with ForkedKernel("torch._dynamo", "pandas") as kernel:
+    with ForkedKernel("torch._dynamo", "pandas", "frozen") as kernel:
         kernel.warm_up()
         kernel.start_over()
         yield kernel

@@ -74,7 +74,7 @@ class GpuKernel(ForkedKernel):
     """
 
     def __init__(self, environment, **variables):
-        super().__init__("torch._dynamo", "pandas", **environment)
+        super().__init__("torch._dynamo", "pandas", "frozen", **environment)
         self.run(f"__import__('os').environ.update({variables!r})")
         self.warm_up()
 

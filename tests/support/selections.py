@@ -35,7 +35,6 @@ SLOW_UNITS = ("unit/test_random_heaps.py", "unit/test_no_trace.py::test_other_th
 PINS = (
     "cuda/test_allocator.py",
     "cuda/test_shortage.py::test_a_stale_optimizer",
-    "kernel/test_coming_back.py",
     "kernel/test_crash.py::test_a_kill_at_the_limit",
     "kernel/test_guard.py::test_it_never_fires",
     "kernel/test_guard_stops.py::test_a_bare_except",
@@ -55,9 +54,7 @@ PINS = (
     "kernel/test_panel.py::test_nbconvert",
     "kernel/test_panel_clicks.py::test_an_interrupt",
     "kernel/test_panel_clicks.py::test_clicks_on_another_thread",
-    "kernel/test_parking.py",
     "kernel/test_plot.py",
-    "kernel/test_safe_cleanup.py",
     "kernel/test_surroundings.py::test_a_frozen",
     "kernel/test_surroundings.py::test_a_kernel_in_which",
     "kernel/test_surroundings.py::test_a_look_after_an_await",

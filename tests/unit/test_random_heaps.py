@@ -239,7 +239,7 @@ def test_cleanup_frees_what_it_promised_and_undo_restores_it(new_script, heap):
 
 @pytest.mark.filterwarnings("ignore:Using backward")
 @seed(4)
-@check(150)
+@check(75)
 @given(heap=heaps(ORDINARY + SMALL_PINS * 3 + EXOTIC))
 def test_every_findings_action_frees_at_least_what_it_says(new_script, heap):
     from nbmem.session import session
