@@ -26,7 +26,7 @@ from nbmem.heap import REMOVABLE, Cut, Kind, Owner, Root, names, safe_access
 from nbmem.heap.slots import Slot
 from nbmem.records import Finding, Holder
 from nbmem.rules.registry import diagnose, diagnosis_for, findings_of
-from nbmem.wording import amount, holding, listing, size
+from nbmem.wording import about, amount, holding, listing, size
 
 KEPT_FOR_UNDO = "<kept for undo>"
 _NO_NODE = -1  # A variable that holds only a number, say, has no node in the heap's graph.
@@ -329,7 +329,7 @@ def _warn_of_other_holders(plan: Plan, snapshot: Snapshot, removed: list[str]) -
     reached = heap.below(values)
     staying = (reached - plan.dying) & heap.buffers.keys()
     others = [owner for owner in heap.owners_of(staying) if owner not in dropped]
-    part = f"{amount(heap.sizes(staying))} of it"
+    part = f"{about(heap.is_about(staying))}{amount(heap.sizes(staying))} of it"
     if not others or heap.size(staying) < max(1, min(snapshot.threshold, heap.size(reached) // 10)):
         # A native object may have no known size, so only a holder of all of it is mentioned.
         large = Selection(snapshot, reached - heap.masks.keys()).large

@@ -1,5 +1,7 @@
 """What a cleanup removes is freed and comes back, or else the cleanup says so beforehand."""
 
+import re
+
 import pytest
 
 from support import needs_linux
@@ -45,7 +47,8 @@ def test_objects_of_other_libraries_are_freed_and_come_back(notebook, library):
 def test_an_index_goes_when_its_last_name_does(notebook, second):
     pytest.importorskip("faiss")
     notebook.cells("import faiss", FAISS, "alias = x; watch = weakref.ref(x)")
-    assert "`alias` still holds 6" in notebook.run("%memclean x").text
+    held = re.search(r"`alias` still holds about (\d+) MiB", notebook.run("%memclean x").text)
+    assert int(held[1]) == pytest.approx(64, rel=0.25)  # Its size is measured from the cell's growth.
     notebook.cells(second, "assert watch() is None", "%memundo", "%memundo", "assert x.ntotal == 2**16")
 
 
