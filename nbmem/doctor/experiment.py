@@ -26,7 +26,7 @@ from nbmem.records import Device
 from nbmem.session import session
 from nbmem.wording import KIB, MIB, size
 
-BLOCK = 64 * MIB  # Every allocator takes a block this large straight from the driver or the system.
+BLOCK = 64 * MIB  # It is too large for glibc to keep, and no allocator rounds it up.
 _ROOM = 4 * BLOCK
 _ROUNDING = 64 * KIB  # Small tensors, such as the losses, are rounded up by the allocator.
 _IMPOSSIBLE = 2**50  # It is beyond any address space, so asking for it always fails.

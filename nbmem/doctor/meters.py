@@ -87,8 +87,8 @@ class CudaMeter(Meter):
     driver = "NVML"
 
     def title(self) -> str:
-        allocator = torch.cuda.get_allocator_backend()
-        return f"{super().title()}, driver {_ask_nvml('nvmlSystemGetDriverVersion')}, {allocator} allocator"
+        driver = _ask_nvml("nvmlSystemGetDriverVersion") or "unknown"
+        return f"{super().title()}, driver {driver}, {torch.cuda.get_allocator_backend()} allocator"
 
     def process(self) -> int | None:
         listed = _ask_nvml("nvmlDeviceGetComputeRunningProcesses", self._uuid()) or []
