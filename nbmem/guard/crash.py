@@ -15,7 +15,8 @@ from typing import Any
 from nbmem.devices import registry as backends
 from nbmem.devices.host import process
 from nbmem.devices.host.kernel_records import FORMAT, RECORD_SIZE, files, folder, is_alive, own_prefix, parse
-from nbmem.devices.host.limits import HAS_HARD_LIMIT, Limit
+from nbmem.devices.host.limits import Limit
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.records import Crash
 from nbmem.wording import MIB
 
@@ -164,7 +165,7 @@ def _crash(record: dict[str, Any], kills: dict[str, int]) -> Crash | None:
             climb=points,
             holders=tuple((str(name), int(nbytes)) for name, nbytes in record["holders"]),
             ran_out=was_killed or (is_near and is_large),
-            has_hard_limit=HAS_HARD_LIMIT,
+            has_hard_limit=SYSTEM.has_hard_limit,
         )
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, OSError):
         return None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nbmem import thresholds, wording
-from nbmem.devices.host.limits import CHOSEN, HAS_HARD_LIMIT, Limit, nearest_that_kills
+from nbmem.devices.host.limits import CHOSEN, Limit, nearest_that_kills
+from nbmem.devices.host.systems import SYSTEM
 from nbmem.guard.growth import Growth, Variable
 from nbmem.wording import size
 
@@ -72,7 +73,7 @@ def status(setting: str, is_hard: bool, limits: Sequence[Limit]) -> str:
     parts = [f"The guard is on. {level} A growing cell is stopped shortly before that."]
     if limit.room <= 0:
         parts.append("That is less than is in use already, so any cell that grows will be stopped.")
-    if is_hard and HAS_HARD_LIMIT:
+    if is_hard and SYSTEM.has_hard_limit:
         parts.append("Any one allocation that would pass it is refused.")
     for other in limits:
         if not other.kills:

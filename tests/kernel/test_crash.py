@@ -207,7 +207,7 @@ def test_with_no_names_only_the_same_connection_file_is_the_same_notebook(leave,
 
 
 def test_the_hard_limit_is_offered_only_where_it_works(leave, monkeypatch):
-    monkeypatch.setattr(crash, "HAS_HARD_LIMIT", False)
+    monkeypatch.setattr(crash.SYSTEM, "has_hard_limit", False)
     leave()
     text = told()
     assert "%memguard" in text and "--hard" not in text

@@ -20,7 +20,6 @@ from nbmem.settings import Nbmem
 from nbmem.wording import MIB, parse_limit
 
 CHOSEN = "the limit set with %memguard"
-HAS_HARD_LIMIT = SYSTEM.has_hard_limit
 _LEAST_ROOM = 16 * MIB  # A hard limit leaves this much, so that a cell can still run `del`.
 
 
@@ -79,7 +78,7 @@ class Ram:
 
     def _shared(self, own: int) -> Iterator[Limit]:
         """The limits that count other processes too."""
-        machine = process.machine(self._meminfo, own)
+        machine = SYSTEM.machine(self._meminfo, own)
         used, in_ram = machine.limit - machine.room, machine.total - min(machine.available, machine.room)
         yield Limit("this machine's memory", used, machine.limit, in_ram=(in_ram, machine.total))
         for daemon in self._daemons:
@@ -126,7 +125,7 @@ class HardLimit:
 
     def impose(self, room: int) -> None:
         """It counts address space, which is far more than what is used, so it is set relative to now."""
-        if not HAS_HARD_LIMIT:  # `%memguard` refuses the option there, but a config file can still set it.
+        if not SYSTEM.has_hard_limit:  # `%memguard` refuses the option there, but a config file can set it.
             return
         import resource
 

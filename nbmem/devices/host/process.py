@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from nbmem.devices.host.systems import SYSTEM
-from nbmem.devices.host.systems.base import Machine, own_process
+from nbmem.devices.host.systems.base import own_process
 from nbmem.errors import NbmemError
 from nbmem.wording import parse_size
 
@@ -24,10 +24,6 @@ def anonymous() -> int:
 def writable_address_space() -> int:
     """What has been asked for, written to or not. If the system does not say, what has been written."""
     return SYSTEM.writable_address_space() or anonymous()
-
-
-def machine(meminfo: Path, own: int) -> Machine:
-    return SYSTEM.machine(meminfo, own)
 
 
 def is_users(pid: int) -> bool:
