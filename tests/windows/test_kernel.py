@@ -12,8 +12,9 @@ PRELUDE = """
 import gc, mmap, subprocess, sys, time
 import nbmem, numpy as np, psutil, torch
 
-def mib(n):
-    return torch.ones(n * 2**18)
+def mib(n, value=1):
+    # Multiplying would leave a temporary in mimalloc's cache, which goes back at a time of its own.
+    return torch.full([n * 2**18], float(value))
 """
 # This is what psutil does where Windows' performance counters are turned off.
 NO_COUNTERS = """
@@ -45,7 +46,7 @@ def level(kernel):
 
 
 def test_a_leak_is_found_freed_and_brought_back(kernel):
-    shown = kernel.cells("big = mib(128) * 3", "big", "del big")[1]
+    shown = kernel.cells("big = mib(128, 3)", "big", "del big")[1]
     report = kernel.report()
     (finding,) = report["findings"]
     assert (finding["verdict"], finding["bytes"]) == ("leak", 128 * MIB)
@@ -70,7 +71,7 @@ def test_mapped_files_are_not_ram(kernel):
 
 
 def test_parking_on_disk_frees_ram(kernel):
-    kernel.run("weights = mib(64) * 5")
+    kernel.run("weights = mib(64, 5)")
     before = level(kernel)
     kernel.run("%mempark weights --disk")
     assert before - level(kernel) == pytest.approx(64, abs=16)
