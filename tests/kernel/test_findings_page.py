@@ -1,4 +1,7 @@
-"""Runs each example in docs/findings.md: the finding appears, and the fix frees what the finding said."""
+"""Runs each example in docs/findings.md: the finding appears, and the fix frees what the finding said.
+
+The README's example is written the same way, with its output.
+"""
 
 import re
 from pathlib import Path
@@ -13,7 +16,8 @@ from support.forked import ForkedKernel
 from support.gpu import GpuKernel
 from support.kernel import MIB
 
-PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "findings.md").read_text()
 BLOCK = re.compile(r"^```ipython ?(\w*)\n(.*?)^```", re.M | re.S)
 CELL = re.compile(r"^In \[(\d+)(?:-(\d+))?\]: (.*(?:\n   \.\.\.: .*)*)", re.M)
 MPS = '.to("mps")'  # Such an example runs on CUDA, with a stand-in for the counters of MPS.
@@ -117,3 +121,15 @@ def test_every_kind_and_every_rule_has_an_example():
     assert {example.rule for example in EXAMPLES} - {""} == {rule.find.__name__ for rule in RULES}
     assert set(re.findall(r"\[`([a-z-]+)`\]\(#", PAGE)) == kinds, "the table at the top lists them all"
     assert PAGE.count("# Fix") == len(EXAMPLES) == PAGE.count("```") // 2 - 1, "no example is left out"
+
+
+@needs_glibc
+def test_the_readmes_example_prints_what_it_shows():
+    shown, printed = BLOCK.search((ROOT / "README.md").read_text())[2], ""
+    with ForkedKernel("torch._dynamo", "pandas", "frozen") as kernel:
+        for cell in CELL.finditer(shown):
+            outcome = kernel.run(cell[3].replace("\n   ...: ", "\n"))
+            prompt = f"Out[{outcome.count}]: " if outcome.result else ""
+            printed += f"{cell[0]}\n{prompt}{outcome.text}"
+    # How much malloc had cached varies from run to run.
+    assert re.sub(r" With the cache, that gave back .*? of RAM\.", "", printed) == shown
