@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 from nbmem.heap import Allocation, Extent, Unwalked
 from nbmem.records import Cell, Curve, ShownFindings
-from nbmem.thresholds import IDLE_CELLS
+from nbmem.thresholds import IDLE_CELLS, RAM_PER_EARLIER_IMPORT
 
 # By the id of a long container: its length, and the cells that added more than tracking could walk.
 Lengths = dict[int, tuple[int, tuple[int, ...]]]
@@ -137,10 +138,12 @@ class Births:
             self.estimated.pop(key, None)
             self.measured.pop(key, None)
 
-    def forget_all_but(self, ids: set[int]) -> None:
+    def forget_all_but(self, ids: Iterable[int]) -> None:
         """`ids` are those of all that is still alive."""
-        self.forget_unwatched((self.estimated.keys() | self.measured.keys()) - ids)
-        self.forget_unwatched(self.stamps.keys() - ids - set(map(id, self.estimated.values())))
+        gone = {*self.estimated, *self.measured, *self.stamps}
+        gone.difference_update(ids)
+        self.forget_unwatched((self.estimated.keys() | self.measured.keys()) & gone)
+        self.forget_unwatched(gone - set(map(id, self.estimated.values())))
 
     def age(self, obj: object) -> float:
         """Older buffers get lower numbers."""
@@ -177,6 +180,10 @@ class History(Unwalked):
     stepped_in: dict[int, int] = field(default_factory=dict)  # the last cell, by the id of an optimizer
     shown: ShownFindings = field(default_factory=ShownFindings)
     library_notes: dict[str, Any] = field(default_factory=dict)  # see `Library.unnamed_objects`
+
+    def imported_bytes(self) -> int:
+        """`in_imports`, or an estimate where nothing has measured it, as in a script."""
+        return RAM_PER_EARLIER_IMPORT * len(sys.modules) if self.in_imports is None else self.in_imports
 
     def end_work(self) -> None:
         """A cell that did more than ask nbmem something has ended."""

@@ -78,7 +78,7 @@ class Session:
                     yield snapshot
 
     def report(self) -> Report:
-        with self.snapshot(Purpose(batches=True)) as snapshot:
+        with self.snapshot() as snapshot:
             return reports.report(snapshot)
 
     def why(self, subject: list[object], title: str = "", own_references: int = 0) -> Explanation:
@@ -90,9 +90,11 @@ class Session:
     def cleanup(self, request: CleanupRequest, progress: ShowProgress = print_progress) -> Cleanup:
         """`%memclean`. The snapshot holds every object, so what was freed is measured after it is closed."""
         before = backends.usage()
-        with self.snapshot(Purpose(to_remove=request.names_to_remove())) as snapshot:
-            started = cleaning.start(snapshot, self.store, request, progress)
-        return started.finish(self.store, before)
+        outcome: cleaning.Started | Purpose = Purpose(to_remove=request.names_to_remove(), saves=request.undo)
+        while isinstance(outcome, Purpose):
+            with self.snapshot(outcome) as snapshot:
+                outcome = cleaning.start(snapshot, self.store, request, progress)
+        return outcome.finish(self.store, before)
 
     def release_undo_leftovers(self) -> None:
         """After a cell: if it dropped something that undo refers to, move that to disk as well."""
@@ -102,7 +104,7 @@ class Session:
         serials = {n for each in dropped if each.deleted or each.value.role for n in each.value.serials}
         if self.store.recount_references() or any(serials & saved.serials for saved in self.store.stack):
             with contextlib.suppress(NbmemError):  # Then it stays in memory, and `%memreport` says so.
-                with self.snapshot(Purpose(to_remove=())) as snapshot:
+                with self.snapshot(Purpose(batches=False, to_remove=())) as snapshot:
                     has_moved = cleaning.move_undo_leftovers_to_disk(snapshot, self.store)
                 if has_moved:
                     cleaning.collect()

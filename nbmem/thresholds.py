@@ -36,6 +36,7 @@ UNTRACKED_RAM_STEP = 16 * MIB  # Smaller changes in RAM are mostly the allocator
 UNEXPLAINED_SHARE = 1 / 4  # With this much unexplained, beside what was found, "no leaks" would mislead.
 LEAST_MEASURED = 8 * MIB  # Less growth than this is not charged to a native object.
 ESTIMATE_ERROR = 1 / 4  # The scan after a cell takes few samples, so its estimates may be this far off.
+MOST_OVERHEAD = 1.25  # A tensor or an autograd node may take this many times its `Reader.overhead`.
 IMPORT_ERROR = 1 / 10  # Imports are measured by samples, which may miss this much of them.
 RAM_PER_IMPORT = 512 * KIB  # Imports take less than this for each module, on average.
 RAM_PER_EARLIER_IMPORT = 192 * KIB  # This is typical, and stands in for imports that nbmem did not see.
@@ -44,6 +45,8 @@ RAM_NOISE_FACTOR = 4  # The resident size wanders, so `%memtrack on` waits for t
 # Snapshots, and the scan after each cell. Budgets are counts of references; see docs/performance.md.
 WORTH_EXPLAINING = 256 * KIB  # Each step of the backward walk is a pass over the whole heap.
 WORTH_A_HEAP_SEARCH = 4 * MIB  # So is a search for tensors or arrays that no name reaches.
+UNSEARCHED_SHARE = 1 / 50  # The first search for arrays is left out if they can have no more of RAM.
+NUMBERED_GRAPH_NODES = 5000  # This many autograd nodes show the graphs' shape. The rest are batched.
 CELL_NOISE = 128 * KIB  # IPython itself allocates up to this much for a cell.
 CELL_BUDGET = 24_000  # It covers BERT-base with Adam's state.
 CELL_BUDGET_PER_SECOND = 20_000  # After a long cell, the scan may take about 2% of the cell's time.

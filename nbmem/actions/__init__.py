@@ -126,7 +126,9 @@ def losses(snapshot: Snapshot, changes: list[Change], dying: set[int]) -> list[s
     """What undo could not bring back after these changes. A graph that dies is never saved."""
     restores = (each for change in changes for each in change.restores)
     values = snapshot.nodes(value for each in restores for value in each.values())
-    saved = snapshot.heap.below(values, avoid=snapshot.graph_nodes) & snapshot.tensors & dying
+    batches = snapshot.heap.batches.keys() - snapshot.graph_nodes
+    values |= batches.intersection(cut_of(change for change in changes if change.restores).targets)
+    saved = snapshot.heap.below(values, avoid=snapshot.graph_nodes) & (snapshot.tensors | batches) & dying
     has_graphs = any(snapshot.kid_in(node, snapshot.graph_nodes) is not None for node in saved)
     found = [*(change.loses for change in changes), GRAPHS if has_graphs else ""]
     return list(dict.fromkeys(filter(None, found)))

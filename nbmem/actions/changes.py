@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 from nbmem.actions import (
@@ -24,7 +24,7 @@ from nbmem.actions import (
 )
 from nbmem.actions.code import Lines
 from nbmem.analysis import Snapshot
-from nbmem.heap import LEFTOVER, Allocation, Cut, Kind, Root, safe_access
+from nbmem.heap import LEFTOVER, Allocation, Batch, Cut, Kind, Root, safe_access
 from nbmem.heap.slots import MISSING, Slot
 from nbmem.libraries import Copier
 from nbmem.libraries import numpy as arrays
@@ -142,7 +142,7 @@ def remove_items(snapshot: Snapshot, node: int, only: Collection[int] | None = N
     length = len(items)
     if only is None:
         children = snapshot.nodes(items) | snapshot.nodes(keys)
-        children.update(kid for kid in snapshot.heap.kids[node] if type(snapshot.objects[kid]) is Allocation)
+        children.update(kid for kid in snapshot.heap.kids[node] if snapshot.is_a(kid, (Allocation, Batch)))
     else:
         wanted = {id(snapshot.objects[child]) for child in only}
         is_wanted = [id(item) in wanted for item in items]
@@ -195,6 +195,8 @@ def make_independent(
     With `copy_values` it gets a new storage too, on `device` if that is given.
     """
     heap, tensor = snapshot.heap, snapshot.objects[node]
+    if node in heap.batches:
+        return _detach_batch(snapshot, node, copy_values, then)
     base = tensors.base_of(tensor)
     links = snapshot.nodes([base, tensors.grad_fn(tensor)])
     storages = {kid for kid in heap.kids[node] if kid in snapshot.storages}
@@ -224,6 +226,32 @@ def make_independent(
         change.allocates = {target: tensors.shown_bytes(tensor)} if copy_values else {}
         change.loses, change.code = loses, lines
     return change
+
+
+def _detach_batch(snapshot: Snapshot, node: int, copy_values: bool, then: Callable[[Any], object]) -> Change:
+    """`make_independent` for each result in a batch, in place. None of them is a view."""
+    heap, batch = snapshot.heap, snapshot.heap.batches[node]
+
+    def apply() -> None:
+        for tensor in tensors.results_in(batch):
+            tensor.detach_()
+            if copy_values:
+                tensor.data = tensor.clone()
+            then(tensor)
+
+    def lines() -> Lines:
+        container, places = snapshot.objects[batch.parent], batch.places or range(0)
+        items = container[places.start : places.stop] if type(container) is list else [None]
+        if not all(map(operator.is_, map(type, items), repeat(sys.modules["torch"].Tensor))):
+            return None
+        place = code.items(snapshot, batch.parent, places)
+        return None if place is None else [f"{place} = {place}.detach(){'.clone()' * copy_values}"]
+
+    kids = (
+        kid for kid in heap.kids[node] if kid in snapshot.graph_nodes or (copy_values and kid in heap.buffers)
+    )
+    allocates = dict(tensors.shown_by_device(batch)) if copy_values else {}
+    return Change(Cut.of_edges((node, kid) for kid in kids), apply, [], allocates, GRAPHS, lines)
 
 
 def free_graph(snapshot: Snapshot, node: int, is_spent: bool) -> Change | None:

@@ -21,6 +21,7 @@ from nbmem.heap.slots import is_name, literal
 Lines = list[str] | None
 NBMEM = "import nbmem; nbmem.cleanup"  # It starts the code for what no plain Python can reach.
 _MARKED = re.compile("\0(\\d+):(.*?)\1")  # an index, with its position in the path
+_RANGE = re.compile(r"(\d+)\.\.(\d+)")  # the index of a line for many items
 _LEAST_IN_A_LOOP = 3
 LONGEST_LINE = 100
 
@@ -50,6 +51,13 @@ def expression(snapshot: Snapshot, route: Route, last_step: str | None = None) -
             step = f"[\0{at}:{step[1:-1]}\1]"
         text += step
     return text
+
+
+def items(snapshot: Snapshot, node: int, places: range) -> str | None:
+    """What evaluates to each item of a list at these places. A line with it becomes a loop."""
+    route = snapshot.paths.route(node)
+    found = expression(snapshot, route)
+    return found and f"{found}[\0{len(route.nodes) - 1}:{places.start}..{places.stop}\1]"
 
 
 def on(snapshot: Snapshot, node: int, template: str) -> Lines:
@@ -154,7 +162,7 @@ def _with_loops(lines: list[str], index: str) -> list[str]:
     statements: list[str] = []
     # A place can only be reached before the shorter paths that lead to it have been set to None.
     for template in sorted(grouped, key=lambda line: (line.endswith("None"), -len(line))):
-        keys = grouped[template]
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(map(_each_key, grouped[template]))))
         if len(keys) < _LEAST_IN_A_LOOP:
             statements += (template.replace("\0", key) for key in keys)
             continue
@@ -168,11 +176,17 @@ def _with_loops(lines: list[str], index: str) -> list[str]:
     return statements
 
 
+def _each_key(key: str) -> Iterable[str]:
+    return map(str, range(int(found[1]), int(found[2]))) if (found := _RANGE.fullmatch(key)) else [key]
+
+
 def _group(lines: list[str], position: int) -> dict[str, list[str]]:
-    """The indices at `position`, by the line that has a NUL in their place."""
+    """The indices at `position`, or a line's range of indices, by the line that has a NUL in their place."""
     grouped: dict[str, list[str]] = {}
     for line in lines:
-        key = next((key for at, key in _MARKED.findall(line) if int(at) == position), "")
-        template = _MARKED.sub(r"\2", line.replace(f"\0{position}:{key}\1", "\2")).replace("\2", "\0")
+        keys = dict(_MARKED.findall(line))
+        at = next((at for at, key in keys.items() if _RANGE.fullmatch(key)), str(position))
+        key = keys.get(at, "")
+        template = _MARKED.sub(r"\2", line.replace(f"\0{at}:{key}\1", "\2")).replace("\2", "\0")
         grouped.setdefault(template, []).append(key)
     return grouped

@@ -119,9 +119,16 @@ def add_graphs(snapshot: Snapshot, remedy: Remedy, weights: set[int], is_safe: b
 
 def detach(snapshot: Snapshot, node: int) -> Change | None:
     """Cut a tensor from its graph. If it is a view of a small part of its storage, copy that part."""
-    tensor = snapshot.objects[node]
-    most = thresholds.SLICE_SHARE * snapshot.heap.size(snapshot.buffers_of([node]))
-    is_slice = tensors.is_strided(tensor) and tensors.shown_bytes(tensor) <= most
+    tensor, heap = snapshot.objects[node], snapshot.heap
+    if node in heap.batches:
+        own = heap.buffers.keys() & heap.kids[node]
+        # Its memory goes only if every buffer is a result's, and so gets copied.
+        can_copy = heap.count(own) == len(tensors.results_in(tensor)) and snapshot.storages.isdisjoint(
+            heap.kids[node]
+        )
+    else:
+        own, can_copy = snapshot.buffers_of([node]), tensors.is_strided(tensor)
+    is_slice = can_copy and tensors.shown_by_device(tensor).total() <= thresholds.SLICE_SHARE * heap.size(own)
     return changes.make_independent(snapshot, node, copy_values=is_slice)
 
 
@@ -138,6 +145,9 @@ class _Graphs:
         freed = {
             n for n, each in readers if type(each) is autograd.NodeReader and each.is_spent(heap.objects[n])
         }
+        freed.update(
+            n for n in self._nodes & heap.batches.keys() if autograd.has_spent_nodes(heap.batches[n])
+        )
         spent = heap.above(freed, avoid=others)
         self.spent = {node for node in results if self._grad_fns[node] in spent}  # Their backward raises.
         tops = (self._grad_fns[node] for node in results - self.spent)
@@ -161,6 +171,7 @@ class _Graphs:
                     return "a parameter's hook"
         inner = {kid for node in self._pending | self._usable for kid in heap.kids[node]}
         for node, grad_fn in sorted(self._grad_fns.items()):
-            if grad_fn in inner or (grad_fn in self._pending and tensors.has_hooks(objects[node])):
+            has_hooks = node not in heap.batches and tensors.has_hooks(objects[node])  # No member has any.
+            if grad_fn in inner or (grad_fn in self._pending and has_hooks):
                 return f"`{snapshot.paths.to(node)}`"
         return ""

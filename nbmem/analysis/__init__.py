@@ -10,7 +10,6 @@ A snapshot refers to live objects, so it only exists inside `with session.snapsh
 
 from __future__ import annotations
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import cached_property
@@ -40,6 +39,7 @@ Key = TypeVar("Key", bound=Hashable)
 class Snapshot:
     def __init__(self, scope: Scope, history: History, settings: Nbmem, ram: Ram, purpose: Purpose) -> None:
         self.scope, self.history, self.settings, self.ram = scope, history, settings, ram
+        self.purpose = purpose
         self.threshold: int = settings.threshold
         walk, self.subject = walk_forward(scope, history, settings, ram.left(), purpose)
         backward = BackwardWalk(walk, scope.namespaces(), [id(scope.caller)])
@@ -52,6 +52,8 @@ class Snapshot:
         self.paths = Paths(
             self.heap, [each.path_cost for each in imported], [each.shorten_path for each in imported]
         )
+        if not walk.skipped:
+            history.births.forget_all_but(self.heap.ids())
         self.births = record_births(walk, scope, self.lenders, history)  # by the node of a buffer
         self.skipped = walk.skipped  # the nodes that the budget did not cover
         self.is_partial = bool(self.skipped)
@@ -62,6 +64,7 @@ class Snapshot:
         self.tensors = self._read_by(tensors.TensorReader)
         self.storages = self._read_by(tensors.StorageReader)
         self.graph_nodes = self._read_by(autograd.NodeReader)
+        self.graph_nodes.update(node for node, batch in walk.batches.items() if batch.is_graph)
         self.arrays = self._read_by(arrays.ArrayReader)
         self.workers = self._read_by(loaders.WorkerReader)  # DataLoaders' iterators
         self.modules = self.where(models.is_module)
@@ -76,10 +79,8 @@ class Snapshot:
 
     @cached_property
     def ledgers(self) -> dict[str, Ledger]:
-        found, imported = backends.ledgers(self.heap.buffers.values()), self.history.in_imports
-        found["cpu"].imported = (
-            thresholds.RAM_PER_EARLIER_IMPORT * len(sys.modules) if imported is None else imported
-        )
+        found = backends.ledgers(self.heap.buffers.values())
+        found["cpu"].imported = self.history.imported_bytes()
         return found
 
     @cached_property
@@ -309,11 +310,12 @@ class Snapshot:
 
     @cached_property
     def results(self) -> set[int]:
-        """The user's tensors that have an autograd graph."""
+        """The user's tensors that have an autograd graph, and the batches of items that have such tensors."""
         visible = self.heap.below(self.user_nodes, avoid=self.graph_nodes)
+        items = {node for node, batch in self.heap.batches.items() if batch.places}
         return {
             node
-            for node in self.tensors & visible
+            for node in (self.tensors | items) & visible
             if self.kid_in(node, self.graph_nodes) is not None and self.is_held_directly(node, visible)
         }
 

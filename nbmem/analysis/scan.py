@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import sys
-import time
 import types
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
-from nbmem.heap import Allocation, Entry, Kind, Owner, Reader, frames, gc_queries, safe_access
+from nbmem import thresholds
+from nbmem.heap import Allocation, Entry, Kind, Owner, Reader, batches, frames, gc_queries, safe_access
 from nbmem.heap.backward import Namespace
 from nbmem.heap.python_data import PythonData
 from nbmem.heap.slots import Slot
 from nbmem.heap.walk import LEAF, Policy, Walk, reach
 from nbmem.history import Birth, Births, History, Span, Stamp
-from nbmem.libraries import ipython, stdlib
+from nbmem.libraries import IN_IMPORTS, ipython, stdlib
 from nbmem.libraries import registry as libraries
 from nbmem.settings import Nbmem
 from nbmem.wording import MIB
 
 BYTES_PER_REFERENCE = 300  # A snapshot takes 220 to 540 at its peak, depending on the heap.
-_WALKING_SHARE = 0.4  # The rest of a snapshot's time goes on analysing what the walk has found.
+# Time is counted in references too, so that a snapshot is the same however busy the machine is.
+_REFERENCES_PER_SECOND = 120_000
 _SAMPLES, _MOST_SAMPLES_EACH = 20_000, 1000  # The second keeps an estimate within a few percent.
 _LEAST_MEMORY = 6 * MIB  # A walk gets this much even when RAM is all but full.
 
@@ -111,8 +113,11 @@ class Scope:
 class Purpose(NamedTuple):
     """What a snapshot is for, which decides how it walks."""
 
-    batches: bool = False  # A report can take many simple tensors as one. A cleanup needs each of them.
-    to_remove: Collection[str] | None = None  # A cleanup walks these roots first.
+    batches: bool = True  # Parking needs a node for each tensor.
+    dates_each: bool = False  # `%%memtrack` needs the cell of each tensor, but not of each part of a plot.
+    by_layer: bool = False  # A table of layers needs every node of a graph, however deep.
+    to_remove: Collection[str] | None = None  # A cleanup walks these roots first...
+    saves: bool = True  # ...and gives each of their objects a node if it is to save them.
     subject: list[object] | None = None  # `%memwhy` hands its object over in a list, which the scan empties.
     own_references: int = 0  # nbmem's callers have this many more references to that object.
 
@@ -124,12 +129,25 @@ def walk_forward(
     is_cleanup = purpose.to_remove is not None
     # Saving for undo takes as much memory again as the walk does.
     nbytes = min(settings.walk_memory, max(ram_left // (4 if is_cleanup else 2), _LEAST_MEMORY))
-    walk = Walk(scope.policy(is_cleanup, batches=purpose.batches), nbytes / BYTES_PER_REFERENCE)
+    policy = scope.policy(
+        is_cleanup,
+        add_batch=batches.add_batch if purpose.batches else None,
+        most_graph_nodes=math.inf if purpose.by_layer else thresholds.NUMBERED_GRAPH_NODES,
+        is_opaque=libraries.is_opaque,
+        singled_out={
+            *(each.value.identity for each in history.dropped_names),
+            *map(id, purpose.subject or ()),
+        },
+    )
+    walk = Walk(policy, nbytes / BYTES_PER_REFERENCE)
+    walk.batches_items = walk.batches_parts = purpose.batches and not purpose.saves
     for entry in scope.entries() if purpose.to_remove else ():
         if entry.path in (purpose.to_remove or ()):
             walk.add(entry.slot.read())
-    walk.drain()  # These get no deadline, since saving them will take longer anyway.
-    walk.deadline = time.monotonic() + settings.walk_seconds * _WALKING_SHARE
+    walk.drain(finish=False)  # These get no limit on their time, since saving them will take longer anyway.
+    walk.budget = min(walk.budget, settings.walk_seconds * _REFERENCES_PER_SECOND)
+    walk.batches_parts = purpose.batches
+    walk.batches_items = walk.batches_graphs = purpose.batches and not purpose.dates_each
     _add_roots(walk, scope)
     subject = walk.add(purpose.subject.pop(), always=True) if purpose.subject else None
     walk.drain()
@@ -140,6 +158,7 @@ def walk_forward(
         data = PythonData(walk, history.births.estimated, _SAMPLES, _MOST_SAMPLES_EACH)
         data.attach_by_holders(history.births.age)
         del data
+    history.library_notes[IN_IMPORTS] = history.imported_bytes()
     for library in libraries.imported():
         walk.add_all(library.unnamed_objects(walk, history.library_notes))
         walk.drain()
@@ -196,8 +215,6 @@ def _add_roots(walk: Walk, scope: Scope) -> None:
 
 
 def record_births(walk: Walk, scope: Scope, lenders: dict[int, int], history: History) -> dict[int, Birth]:
-    if not walk.skipped:
-        history.births.forget_all_but(walk.index.keys() | walk.in_batches)
     births, spans = {}, dict[int, Span]()
     # If the scans after some cells had to skip part of a name, its undated buffers are from those cells.
     # A buffer that several such names reach gets the earliest span.
@@ -208,7 +225,7 @@ def record_births(walk: Walk, scope: Scope, lenders: dict[int, int], history: Hi
         obj = walk.objects[node]
         obj, extent = obj.dated_by if type(obj) is Allocation and obj.dated_by else (obj, extent)
         births[node] = history.births.stamp(obj, extent, spans.get(node))
-    if not walk.skipped and not walk.in_batches:
+    if not walk.skipped and all(each.parent in walk.sizes_of_parts for each in walk.batches.values()):
         history.births.all_dated_in = history.births.span[1]
     for borrower, lender in lenders.items():  # Tracking may have seen only the borrower.
         births[lender] = min(births[lender], births[borrower], key=lambda birth: birth.serial)

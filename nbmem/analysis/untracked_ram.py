@@ -12,7 +12,7 @@ from nbmem.analysis import Snapshot
 from nbmem.devices import registry as backends
 from nbmem.devices.host import malloc, pools, process
 from nbmem.devices.host.systems import SYSTEM
-from nbmem.heap import Kind, safe_access
+from nbmem.heap import Kind, names, safe_access
 from nbmem.history import RamChange
 from nbmem.wording import size
 
@@ -100,8 +100,9 @@ def notes(snapshot: Snapshot, unattributed: int, only: Collection[int | None] | 
     """The note about untracked RAM, if there is enough of it. `only` narrows it to those cells."""
     least = max(thresholds.NOTICEABLE_UNTRACKED_RAM, snapshot.threshold)
     by_cell = {cell: n for cell, n in still_here(snapshot).items() if only is None or cell in only}
-    total = min(sum(by_cell.values()), unattributed)
-    found = []
+    overhead = min(unattributed, sum(each.overhead for each in snapshot.heap.batches.values()))
+    total = min(sum(by_cell.values()), unattributed) - int(thresholds.MOST_OVERHEAD * overhead)
+    found = [_about_overhead(snapshot, overhead)] if overhead >= least else []
     if total >= least:
         cells = [cell for cell, nbytes in by_cell.items() if _MINOR_CELL * nbytes >= total] or list(by_cell)
         where = f"cell{'s' if len(cells) > 1 else ''} {wording.listing(map(str, cells))}"
@@ -111,12 +112,22 @@ def notes(snapshot: Snapshot, unattributed: int, only: Collection[int | None] | 
         )
     if only is None and unattributed >= least:
         above = snapshot.heap.above(snapshot.unmeasured)
-        names = [
+        paths = [
             root.path for root in snapshot.heap.roots if root.node in above and root.owner.kind is Kind.NAME
         ]
-        if names:
-            found.append(f"Size unknown: nbmem cannot look into the native objects in {wording.code(names)}.")
+        if paths:
+            found.append(f"Size unknown: nbmem cannot look into the native objects in {wording.code(paths)}.")
     return tuple(found)
+
+
+def _about_overhead(snapshot: Snapshot, nbytes: int) -> str:
+    heap = snapshot.heap
+    least = max(each.overhead for each in heap.batches.values()) / _MINOR_CELL
+    owners = heap.owners_of(node for node, each in heap.batches.items() if each.overhead >= least)
+    return (
+        f"About {size(nbytes)} of the unattributed RAM is for the very many tensors or autograd nodes in "
+        f"{wording.code(names(owners)) or 'garbage'}. Each takes a few hundred bytes beside its values."
+    )
 
 
 def still_here(snapshot: Snapshot) -> Counter[int]:

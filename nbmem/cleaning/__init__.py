@@ -20,6 +20,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbmem.analysis import Snapshot
+from nbmem.analysis.scan import Purpose
 from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers, what_is_left
 from nbmem.cleaning.store import ShowProgress, UndoStore, print_progress
 from nbmem.devices import Usage
@@ -49,9 +50,13 @@ class CleanupRequest(NamedTuple):
         return [name for each in named for name in ([each] if isinstance(each, str) else each._names)]
 
 
-def start(snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progress: ShowProgress) -> Started:
-    """Plan, and unless it is a dry run, save and apply the changes."""
+def start(
+    snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progress: ShowProgress
+) -> Started | Purpose:
+    """Plan, and unless it is a dry run, save and apply the changes. Or else, ask for a fuller snapshot."""
     plan = make_plan(snapshot, request.targets, request.stale, request.undo)
+    if fuller := _purpose_for_saving(snapshot, plan):
+        return fuller
     if plan.refusal:
         raise plan.refusal
     while request.announce and not request.dry_run and plan.notes:
@@ -65,10 +70,21 @@ def start(snapshot: Snapshot, store: UndoStore, request: CleanupRequest, progres
     saved_bytes, problems = _save_and_apply(snapshot, store, plan, progress)
     result = replace(result, saved=saved_bytes, notes=(*result.notes, *problems), dry_run=False)
     if not snapshot.is_partial:  # Their ids are about to be reused.
-        snapshot.history.births.forget_all_but(
-            {key for key, node in snapshot.heap.index.items() if node not in plan.dying}
-        )
+        snapshot.history.births.forget_all_but(snapshot.heap.ids(but=plan.dying))
     return Started(result, snapshot.heap, plan)
+
+
+def _purpose_for_saving(snapshot: Snapshot, plan: Plan) -> Purpose | None:
+    """Undo must know of each object whether it dies, so it cannot save what is in a batch."""
+    heap, purpose = snapshot.heap, snapshot.purpose
+    affected = plan.dying.union(*plan.cut().edges) if plan.restores else set()
+    batches = {n for n, each in heap.batches.items() if not each.is_graph and {n, each.parent} & affected}
+    if not batches:
+        return None
+    above = heap.above(batches)
+    paths = {*(purpose.to_remove or ()), *(root.path for root in heap.roots if root.node in above)}
+    is_new = paths != set(purpose.to_remove or ()) or not purpose.saves
+    return Purpose(batches=is_new, to_remove=paths)
 
 
 class Started:
@@ -92,6 +108,9 @@ class Started:
                 self._buffers.append((buffer, watches))
 
     def _watch(self, obj: object) -> list[weakref.ref[object]]:
+        # Nothing else holds a batch's buffers, so they die together.
+        if type(obj) is Allocation and obj.dated_by:
+            obj = obj.dated_by[0]
         with contextlib.suppress(TypeError):
             return [] if type(obj) is Allocation else [weakref.ref(obj, self._dead.append)]
         return []

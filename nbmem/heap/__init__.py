@@ -6,7 +6,8 @@ module or a thread. `graph` turns the finished walk into answers: who reaches ea
 some references are removed. `paths` writes a route through the graph as a Python expression.
 
 Memory that has no Python object of its own is a node too, an `Allocation`. `sampling` estimates the plain
-data that the walk leaves out, and `python_data` adds that to the graph.
+data that the walk leaves out, and `python_data` adds that to the graph. `batches` makes one node of many
+small objects.
 
 No user code may run meanwhile, so objects are read through `safe_access`.
 """
@@ -15,14 +16,19 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from nbmem.heap.slots import Slot
 
+SMALL = (
+    2**20
+)  # A buffer of this many bytes is worth a node, a path and a date of its own, so it is never batched.
 _should_stop: ContextVar[Callable[[], bool] | None] = ContextVar("should_stop", default=None)
 
 
@@ -145,12 +151,11 @@ class Unwalked:
 
 @dataclass(eq=False)
 class Allocation:
-    """A node for memory that is not one Python object: an Arrow buffer, a list's text, a batch of tensors."""
+    """A node for memory that is not one Python object: an Arrow buffer, a list's text, a batch's tensors."""
 
     noun: str  # what the table of holders calls it
     extent: Extent
     count: int = 1  # how many buffers or items it stands for
-    members: list[Any] = field(default_factory=list)  # those of a batch, until the walk has noted them
     dated_by: tuple[Any, Extent] | None = None  # It is taken to come from the same cell as this buffer.
 
     @staticmethod
@@ -165,14 +170,33 @@ class Allocation:
 _allocations: weakref.WeakValueDictionary[Extent, Allocation] = weakref.WeakValueDictionary()
 
 
+@dataclass(eq=False)
+class Batch:
+    """A node for many small objects. Its kids are their memory, and the nodes that they hold."""
+
+    noun: str  # what a path calls it
+    parent: int  # the node that it is a part of
+    is_graph: bool = False  # It has autograd nodes, and what they have saved.
+    places: range | None = None  # where its items are in the parent, if that is a container
+    members: list[Any] = field(default_factory=list)
+    overhead: int = 0  # the sum of their `Reader.overhead`
+    references: Counter[int] = field(default_factory=Counter)  # from the members, by node
+
+    @property
+    def count(self) -> int:
+        return len(self.places or ()) or 1
+
+
 class Reader:
     """Tells the walk what a library's objects hide from the garbage collector. It runs no user code."""
 
     noun = "tensors"  # what the table of holders calls the buffers that `extent` gives
     effort = 1  # how long reading an object takes, compared with a tensor
     overhead = 0  # bytes that the library allocates for an object, apart from its data
-    can_batch = False
     has_allocations = False
+    is_graph = False  # An autograd node does not tell how many hold it.
+    may_lead_back = False  # Only such an autograd node, or a plain object, can close a cycle through a graph.
+    can_batch = False  # If True, the methods that take many objects must be written.
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         """(step in a path, child) for each reference that is held in C or C++."""
@@ -203,13 +227,33 @@ class Reader:
         extent = self.extent(obj)
         return extent.nbytes if extent else 0
 
-    def batch(self, objects: list[Any]) -> Allocation | None:
-        """If `can_batch`, all of `objects` as one buffer. None if any is shared, or holds another object."""
-        return None
-
     def start(self, obj: Any) -> int | None:
         """The address of the first element of `obj`, which for a view is inside its base."""
         return None
+
+    def batchable(self, objects: list[Any], bases: Container[int] | None) -> list[Any]:
+        """Those that the methods below can read. With `bases`, a view's base must have one of those ids."""
+        return objects
+
+    def children(self, objects: list[Any]) -> list[Any]:
+        """The children in all their `hidden_edges`, and any number of None."""
+        return []
+
+    def native_holders_of_each(self, objects: list[Any]) -> Iterable[int]:
+        return repeat(0)
+
+    def memory_of(self, objects: list[Any]) -> Iterable[Allocation]:
+        """All their extents, as one allocation for each device."""
+        return ()
+
+    def connected(
+        self, starts: list[Any], numbered: Container[int], batched: Container[Any], most: int
+    ) -> tuple[list[Any], list[Any]]:
+        """If `is_graph`, up to `most` new nodes that `starts` lead to, and the other nodes where those end.
+
+        The second list has an entry for each reference. `children` leaves out the edges between nodes.
+        """
+        return [], starts
 
 
 def names(owners: Iterable[Owner]) -> list[str]:

@@ -11,14 +11,13 @@ import gc
 import inspect
 import sys
 import threading
-import time
 import types
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from nbmem.heap import Extent, Kind, Owner, frames, gc_queries, safe_access
+from nbmem.heap import Extent, Kind, Owner, batches, frames, gc_queries, safe_access
 from nbmem.heap.safe_access import class_dict, class_module, class_qualname
 from nbmem.heap.slots import Slot, attribute_step
 from nbmem.heap.walk import IGNORED, Walk, invert, reach
@@ -58,12 +57,13 @@ class BackwardWalk:
             _link_borrowers(walk, self.lenders, unexplained)
             open_nodes = {node for node, extra in unexplained.items() if extra} - tried
             frontier = self._frontier(open_nodes, least_bytes, subject)
-            if not frontier or walk.skipped or time.monotonic() > walk.deadline:
+            if not frontier or walk.skipped:
                 break
             tried.update(frontier)
             self._add_running_frames(frontier)
             self._add_chains(frontier)
             self._add_referrers(frontier)
+            walk.drain()
             unexplained = walk.unexplained([*unexplained, *range(audited, len(walk.objects))])
             audited = len(walk.objects)
         return {node: extra for node, extra in unexplained.items() if extra}
@@ -86,7 +86,7 @@ class BackwardWalk:
         classes = {id(type(obj)): type(obj) for obj in links if not safe_access.is_exactly(obj, _TOO_COMMON)}
         self._passes_with.update(classes.keys())
         if recurring := {key: cls for key, cls in classes.items() if self._passes_with[key] == _RECURRING}:
-            for obj in gc_queries.instances(recurring):
+            for obj in batches.not_in_batches(self.walk, gc_queries.instances(recurring)):
                 self.walk.add(obj)
 
     def _add_running_frames(self, frontier: set[int]) -> None:
@@ -110,7 +110,8 @@ class BackwardWalk:
     def _add_referrers(self, frontier: set[int]) -> None:
         walk = self.walk
         targets = {id(walk.objects[node]) for node in frontier}
-        for referrer in gc_queries.referrers([walk.objects[node] for node in frontier]):
+        found = gc_queries.referrers([walk.objects[node] for node in frontier])
+        for referrer in batches.not_in_batches(walk, found):
             if id(referrer) in self._ignored:
                 continue
             if namespace := self._namespace_of(referrer):
@@ -119,7 +120,6 @@ class BackwardWalk:
                 walk.add(referrer, always=walk.policy.reader_for(type(referrer)) is IGNORED)
             elif node < len(walk.kids):
                 self._add_skipped_edges(node, targets)
-        walk.drain()
 
     def _add_skipped_edges(self, node: int, targets: set[int]) -> None:
         walk = self.walk

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import types
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Set
+from itertools import chain
 
-from nbmem.heap import Allocation, Cut, Extent, Kind, Owner, Root, checkpoint, safe_access
+from nbmem.heap import Allocation, Batch, Cut, Extent, Kind, Owner, Root, checkpoint, safe_access
 from nbmem.heap.walk import Walk, invert, reach
 
 
@@ -27,7 +28,16 @@ class Heap:
         checkpoint()
         groups = components(relevant, self.kids, self.parents)
         checkpoint()
-        self.loops = uncollectable(groups, self.kids, self.hidden_edges)
+        self.batches = walk.batches
+        # These lead to only some member of the batch.
+        self.inexact_edges = {
+            (parent, node)
+            for node, each in self.batches.items()
+            for parent in self.parents[node]
+            if parent != each.parent
+        }
+        loops = uncollectable(groups, self.kids, self.hidden_edges)
+        self.loops = [each for loop in loops for each in self._loops_left(loop, set())]
 
         self.roots = list(walk.roots)
         for node in sorted(relevant.intersection(pinned)):
@@ -58,6 +68,16 @@ class Heap:
         for node in buffers:
             self.buffers_by_mask[self.masks[node]].append(node)
 
+    def _loops_left(self, loop: list[int], without: Set[tuple[int, int]]) -> list[list[int]]:
+        """The uncollectable cycles among these nodes, apart from any that only batching has made."""
+        found = []
+        for group in components(set(loop), self.kids, self.parents, without):
+            is_one_way = all(node in self.readers and not self.readers[node].may_lead_back for node in group)
+            left_out = without | self.inexact_edges if is_one_way and len(group) > 1 else without
+            parts = components(set(group), self.kids, self.parents, left_out)
+            found += uncollectable(parts, self.kids, self.hidden_edges, left_out)
+        return found
+
     def _add_nameless_root(self, kind: Kind, node: int, where: str) -> None:
         owner = Owner(kind, f"<{self.title(node)} {where}>")
         self.roots.append(Root(owner, owner.name, node))
@@ -71,12 +91,17 @@ class Heap:
 
         return min(loop, key=rank)
 
+    def ids(self, but: Container[int] = ()) -> Iterator[int]:
+        """Those of the objects of all nodes `but` some, and of their members."""
+        members = (map(id, batch.members) for node, batch in self.batches.items() if node not in but)
+        return chain((key for key, node in self.index.items() if node not in but), *members)
+
     def title(self, node: int) -> str:
         """What a node is, in a word."""
         obj = self.objects[node]
         if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
             return f"method {obj.__func__.__qualname__}"
-        if type(obj) is Allocation:
+        if type(obj) is Allocation or type(obj) is Batch:
             return obj.noun
         if type(obj) is types.FunctionType:
             return f"function {obj.__name__}"
@@ -121,9 +146,7 @@ class Heap:
         alive = {node for node in region if self._held_from_outside(node, region, cut)}
         for loop in self.loops:
             if loop[0] in region:
-                groups = components(set(loop), self.kids, self.parents, cut.edges)
-                still_closed = uncollectable(groups, self.kids, self.hidden_edges, cut.edges)
-                alive.update(group[0] for group in still_closed)
+                alive.update(group[0] for group in self._loops_left(loop, cut.edges))
         waiting = list(alive)
         while waiting:
             node = waiting.pop()
@@ -176,7 +199,9 @@ class Heap:
         return any(node in self.buffers and self.buffers[node].about for node in nodes)
 
     def count(self, nodes: Iterable[int]) -> int:
-        return sum(obj.count if type(obj := self.objects[node]) is Allocation else 1 for node in nodes)
+        """How many buffers or items these nodes stand for."""
+        objects = map(self.objects.__getitem__, nodes)
+        return sum(obj.count if type(obj) is Allocation or type(obj) is Batch else 1 for obj in objects)
 
     def size(self, nodes: Iterable[int]) -> int:
         return self.sizes(nodes).total()

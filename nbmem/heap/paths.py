@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from nbmem.heap import Allocation, Kind, Owner, Root, safe_access, slots
+from nbmem.heap import Allocation, Batch, Kind, Owner, Root, safe_access, slots
 from nbmem.heap.graph import Heap
 from nbmem.heap.slots import Slot
 
@@ -66,7 +66,7 @@ class Paths:
         for cost_of in self._costs:
             if (cost := cost_of(obj)) is not None:
                 return float(cost)
-        if safe_access.is_a(obj, type):
+        if safe_access.is_a(obj, (type, Batch)):
             return 20
         if safe_access.is_a(obj, dict):
             return 0.25
@@ -141,8 +141,10 @@ class Paths:
 
     def steps(self, parent: int, child: int) -> list[tuple[str, Slot | None]]:
         """Each way in which `parent` holds `child`: its spelling, and its slot if that can be changed."""
-        if type(self._heap.objects[child]) is Allocation:
+        if safe_access.is_exactly(self._heap.objects[child], (Allocation, Batch)):
             return [("", None)]
+        if parent in self._heap.batches:
+            return [(f" -> {self._heap.title(child)}", None)]
         if parent not in self._steps:
             self._steps[parent] = self._describe(parent)
         found = self._steps[parent].get(id(self._heap.objects[child]))

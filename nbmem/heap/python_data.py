@@ -62,7 +62,10 @@ class PythonData:
             if not node % 1024:
                 checkpoint()
             nbytes, length, kids = summed[node], lengths[node], walk.kids[node]
-            if 0 < length <= SHORT and len(with_buffers.intersection(kids)) == length:
+            if node in walk.sizes_of_parts:
+                estimates[node] = Estimate(walk.sizes_of_parts[node])
+                nbytes += estimates[node].nbytes
+            elif 0 < length <= SHORT and len(with_buffers.intersection(kids)) == length:
                 with_buffers.add(node)  # Like a module's table of parameters, it has nothing else.
             # Sampling every short node that the walk had no time for would take as long as walking it.
             elif length > SHORT or (node not in walk.skipped and (length or node not in readers)):

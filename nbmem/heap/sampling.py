@@ -139,8 +139,13 @@ class Sampler:
         self._shared, self._met = [], {}
         return self._estimate
 
-    def _contents(self, parts: list[Any], weight: float, depth: int, budget: int) -> tuple[float, int]:
-        """The unshared bytes in `parts`, each of which stands for `weight`, and how many have buffers."""
+    def _contents(
+        self, parts: list[Any], weight: float, depth: int, budget: int, sharers: int = 1
+    ) -> tuple[float, int]:
+        """The unshared bytes in `parts`, each of which stands for `weight`, and how many have buffers.
+
+        `sharers` is the product of the reference counts on the way here, which stops it circling in a cycle.
+        """
         index, boundaries, estimate = self._walk.index, self._walk.boundaries, self._estimate
         counts, keys = list(map(sys.getrefcount, parts)), list(map(id, parts))
         repeats = Counter(keys) if len(set(keys)) < len(keys) else None
@@ -160,9 +165,10 @@ class Sampler:
             nbytes = share * (-(-size_of(part) // _ALIGNMENT) * _ALIGNMENT)
             if not base and id(type(part)) not in safe_access.ATOM_IDS:
                 self._met[id(type(part))] = type(part)
-            if has_parts and depth < _DEEPEST:
+            if has_parts and depth < _DEEPEST and sharers <= _COMMON:
                 inner, scale = self._sample(part, max(2, budget))
-                inside, found = self._contents(inner, share * scale, depth + 1, budget // max(1, len(inner)))
+                each = budget // max(1, len(inner))
+                inside, found = self._contents(inner, share * scale, depth + 1, each, sharers * references)
                 nbytes, with_buffers = inside + (0 if found else nbytes), with_buffers + bool(found)
             if 1 < references <= _COMMON:
                 self._shared.append(Shared(key, references, nbytes))

@@ -5,35 +5,41 @@ from __future__ import annotations
 import math
 import operator
 import sys
-import time
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from gc import get_referents
 from itertools import chain, compress, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
-from nbmem.heap import Allocation, Extent, Owner, Reader, Root, Unwalked, checkpoint, safe_access
-from nbmem.heap.safe_access import ATOM_IDS, LARGE_TEXT, TEXT_IDS, has_large_text
+from nbmem.heap import Allocation, Batch, Extent, Owner, Reader, Root, Unwalked, checkpoint, safe_access
+from nbmem.heap.safe_access import LARGE_TEXT, TEXT_IDS, has_large_text
 from nbmem.heap.slots import Slot
 
 # These bare readers only mark a sort of class. Unlike those of libraries, they never go into `Walk.readers`.
 IGNORED = Reader()  # Instances of these classes are not worth a node.
 LEAF = Reader()  # These hold no object, but get a node unless they are in a long container.
-_PLAIN, _CONTAINER, _CLASS = Reader(), Reader(), Reader()
+COMPOSITE = Reader()  # These have a great many small parts, which are batched.
+PLAIN, CONTAINER, _CLASS = Reader(), Reader(), Reader()
 CONTAINER_TYPES = frozenset(map(id, (list, tuple, dict, set, frozenset, deque, OrderedDict)))
-_NESTING_TYPES = frozenset(map(id, (list, tuple, dict)))  # A batch's items may be nested in these.
 
 _LONG = 128  # A longer container is checked for plain data, such as numbers and text, before it is walked.
-_CHUNK = 1024  # It is checked, and batched, this many items at a time.
+CHUNK = 1024  # It is checked, and batched, this many items at a time.
 _HUGE = 20_000  # A longer container is only checked by samples.
 _MOST_SAMPLED_RANGES, _SAMPLE = 128, 32
-_MOST_ITEMS = 512 * _CHUNK
+MOST_ITEMS = 512 * CHUNK
 _DEEPEST_PLAIN_DATA = 6
-_DEEPEST_BATCH = 3
 _LEAST_ITEM_COST = 3  # Items that wait to be walked take memory too, so each counts as this many references.
-_C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
+C_SPEEDUP = 8  # how much cheaper a reference is when plain data is skipped in bulk
+
+
+class Waiting(NamedTuple):
+    """Objects that `parent` holds, and that have been set aside for a batch."""
+
+    parent: int
+    objects: list[Any]
+    places: range | None = None  # where they are, if they are the items of a container
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,10 @@ class Policy:
     boundaries: Collection[int]  # the ids of objects that it does not enter
     user_modules: Collection[str] = ()  # It enters their classes, but not those of libraries.
     after_walk: Sequence[Callable[[Walk, int], None]] = ()  # see `Library.after_walk`
-    batches: bool = False  # whether it takes long runs of simple tensors or arrays as one buffer
+    add_batch: Callable[[Walk, Waiting], None] | None = None  # see `batches`; without it there are none
+    most_graph_nodes: float = math.inf  # Once it has numbered this many, it batches the rest of each graph.
+    is_opaque: Callable[[type], bool] = lambda cls: False  # These are never batched...
+    singled_out: Collection[int] = ()  # ...and nor are the objects with these ids.
     samples_instances: bool = False  # whether a huge container of simple instances counts as plain data
     known: Mapping[int, Sequence[Allocation]] = field(default_factory=dict)  # by the id of what holds them
     ignores_empty: bool = False  # whether it skips empty containers, of which each torch module has a dozen
@@ -52,12 +61,12 @@ class Policy:
     reader_cost: int = 0  # the same for a node with a reader, multiplied by `Reader.effort`
 
 
-class _AllocationReader(Reader):
-    def native_holders(self, obj: Allocation, hidden_edges_in: int) -> int:
+class _OwnReader(Reader):
+    def native_holders(self, obj: Allocation | Batch, hidden_edges_in: int) -> int:
         return -sys.maxsize  # Only nbmem refers to it.
 
-    def extent(self, obj: Allocation) -> Extent:
-        return obj.extent
+    def extent(self, obj: Allocation | Batch) -> Extent | None:
+        return obj.extent if type(obj) is Allocation else None
 
 
 class _TextReader(Reader):
@@ -89,11 +98,22 @@ class Walk(Unwalked):
         self.hidden_edges: set[tuple[int, int]] = set()  # those that the collector cannot see
         self.boundaries = set(policy.boundaries)
         self.budget = budget  # how many more references may be followed
-        self.deadline = math.inf  # by `time.monotonic`
-        self.in_batches: set[int] = set()  # the ids of the members of batches
         self.skipped: set[int] = set()  # nodes that the budget did not cover
         self.unreadable: set[int] = set()  # nodes whose reader failed, and which then count as opaque
 
+        self.waiting: deque[Waiting] = deque()
+        self.batches: dict[int, Batch] = {}  # by node
+        self.batch_of: dict[
+            Any, int
+        ] = {}  # Whatever holds a batched autograd node is taken to hold its batch.
+        self.sizes_of_parts: dict[int, float] = {}  # the Python objects in each `COMPOSITE` node
+        self.batch_kinds: dict[int, Reader] = {}  # by the id of a class
+        self.batches_items = self.batches_parts = self.batches_graphs = policy.add_batch is not None
+        self.unbatchable = (
+            {*self.boundaries, *policy.singled_out, *policy.known} if policy.add_batch else set()
+        )
+
+        self._graph_nodes = 0
         self._by_class: dict[int, Reader] = {}  # by id, because hashing a class can run its metaclass's code
         self._edges_in: Counter[int] = Counter()
         self._hidden_in: dict[int, int] = defaultdict(int)
@@ -111,6 +131,8 @@ class Walk(Unwalked):
         if reader is _CLASS and self.is_library_class(obj) and not always:
             self.boundaries.add(id(obj))
             return None
+        if reader.is_graph and reader.can_batch and obj in self.batch_of:
+            return self.batch_of[obj]
         node = self.index[id(obj)] = len(self.objects)
         self.objects.append(obj)
         if type(reader) is not Reader:
@@ -136,19 +158,41 @@ class Walk(Unwalked):
         if hidden:
             self.hidden_edges.add((parent, child))
 
-    def add_allocation(self, parents: Iterable[int], allocation: Allocation) -> None:
-        """Call it when the walk is drained."""
-        node = self.add(allocation)
+    def add_kids(self, parent: int, objects: list[Any]) -> None:
+        """For objects that were set aside, and are not batched after all."""
+        if len(objects) * _LEAST_ITEM_COST > max(0, self.budget):
+            self.skipped.add(parent)
+            return
+        self.budget -= len(objects)
+        for kid in map(self.add, objects):
+            if kid is not None:
+                self.add_edge(parent, kid, hidden=parent in self.readers)
+                self._hidden_in[kid] += parent in self.readers
+
+    def add_finished(self, parents: Iterable[int], obj: Allocation | Batch) -> int:
+        """A node that is not walked. Call it when the walk is drained."""
+        node = self.add(obj)
         assert node is not None
         if node == len(self.kids):
             self.kids.append([])
-        self.extents[node] = allocation.extent
         for parent in parents:
             self.kids[parent].append(node)
+        return node
+
+    def add_allocation(self, parents: Iterable[int], allocation: Allocation) -> None:
+        self.extents[self.add_finished(parents, allocation)] = allocation.extent
+
+    def count_references(self, node: int, references: int) -> None:
+        """For the audit: a batch's members have this many."""
+        self._edges_in[node] += references
+        self._hidden_in[node] += references
+
+    def kind_of(self, cls: type) -> Reader:
+        return self._by_class.get(id(cls)) or self._classify(cls)
 
     def reader_of(self, cls: type) -> Reader | None:
         """The reader that a library has for this class."""
-        reader = self._by_class.get(id(cls)) or self._classify(cls)
+        reader = self.kind_of(cls)
         return None if type(reader) in (Reader, _TextReader) else reader
 
     def discount(self, node: int, references: int) -> None:
@@ -159,40 +203,47 @@ class Walk(Unwalked):
         is_users = safe_access.class_module(cls) in self.policy.user_modules
         return not is_users and safe_access.is_importable(cls)
 
-    def drain(self, follow: Callable[[Any], list[Any] | None] | None = None) -> None:
-        """Walk on from all that has been added. Every cell waits for this loop, so it makes few calls.
+    def drain(self, follow: Callable[[Any], list[Any] | None] | None = None, finish: bool = True) -> None:
+        """Walk on from all that has been added. Unless it is to `finish`, what is set aside keeps waiting.
 
         `follow` chooses an object's children in place of the garbage collector, or skips it with None.
         """
-        objects, kids, readers, add, first = self.objects, self.kids, self.readers, self.add, len(self.kids)
-        reader_of, node_of, boundaries = self._by_class.get, self.index.get, self.boundaries
-        ignores_empty, known = self.policy.ignores_empty, self.policy.known
+        first = len(self.kids)
         try:
-            while (node := len(kids)) < len(objects):
-                if not node % 64:
-                    checkpoint()
-                    self.budget = self.budget if time.monotonic() < self.deadline else 0
-                found: list[int] = []
-                referents = self._referents(objects[node], follow)
-                for obj in referents or ():  # The common cases of `add` are inlined for speed.
-                    if (kid := node_of(key := id(obj))) is None:
-                        if key in boundaries or (reader := reader_of(id(type(obj)))) is IGNORED:
-                            continue
-                        if reader is _STR and len(obj) < LARGE_TEXT:
-                            continue
-                        if (ignores_empty and reader is _CONTAINER and not obj) or (kid := add(obj)) is None:
-                            continue
-                    found.append(kid)
-                kids.append(found)
-                if referents is None:
-                    self.skipped.add(node)  # Skipping all of it leaves the budget for everything else.
-                elif node in readers:
-                    self._read(node, readers[node], objects[node], found)
-                if known and id(objects[node]) in known:
-                    self._add_allocations(known[id(objects[node])], found)
+            self._number(follow)
+            while finish and self.waiting and self.policy.add_batch:
+                self.policy.add_batch(self, self.waiting.popleft())
+                self._number(follow)
         finally:
             for repair in self.policy.after_walk:
                 repair(self, first)
+
+    def _number(self, follow: Callable[[Any], list[Any] | None] | None) -> None:
+        """Every cell waits for this loop, so it makes few calls."""
+        objects, kids, readers, add, first = self.objects, self.kids, self.readers, self.add, len(self.kids)
+        reader_of, node_of, boundaries = self._by_class.get, self.index.get, self.boundaries
+        ignores_empty, known = self.policy.ignores_empty, self.policy.known
+        while (node := len(kids)) < len(objects):
+            if not node % 64:
+                checkpoint()
+            found: list[int] = []
+            referents = self._referents(objects[node], follow)
+            for obj in referents or ():  # The common cases of `add` are inlined for speed.
+                if (kid := node_of(key := id(obj))) is None:
+                    if key in boundaries or (reader := reader_of(id(type(obj)))) is IGNORED:
+                        continue
+                    if reader is _STR and len(obj) < LARGE_TEXT:
+                        continue
+                    if (ignores_empty and reader is CONTAINER and not obj) or (kid := add(obj)) is None:
+                        continue
+                found.append(kid)
+            kids.append(found)
+            if referents is None:
+                self.skipped.add(node)  # Skipping all of it leaves the budget for everything else.
+            elif node in readers:
+                self._read(node, readers[node], objects[node], found)
+            if known and id(objects[node]) in known:
+                self._add_allocations(known[id(objects[node])], found)
         self._edges_in.update(chain.from_iterable(kids[first:]))
 
     def _referents(self, obj: Any, follow: Callable[[Any], list[Any] | None] | None) -> list[Any] | None:
@@ -207,8 +258,11 @@ class Walk(Unwalked):
             referents = follow(obj)
         elif cls is list or cls is tuple:
             referents = list(obj) if len(obj) <= _LONG else self._condense(obj)
-        elif id(cls) in CONTAINER_TYPES and len(obj) > _C_SPEEDUP * budget:
+        elif id(cls) in CONTAINER_TYPES and len(obj) > C_SPEEDUP * budget:
             return None
+        elif self.batches_parts and self._by_class[id(cls)] is COMPOSITE:
+            self.waiting.append(Waiting(len(self.kids), get_referents(obj)))
+            return []
         elif len(referents := get_referents(obj)) > _LONG:
             referents = self._condense(referents, is_copy=True)
         if referents is None or len(referents) > self.budget:
@@ -223,6 +277,8 @@ class Walk(Unwalked):
             edges = [] if self._has_only_plain_data(reader.items(obj)) else reader.hidden_edges(obj)
         except RuntimeError:  # The object is half made. The audit will report what it holds as unexplained.
             edges = []
+        if reader.is_graph and self.batches_graphs:
+            edges = self._set_inputs_aside(node, edges)
         self.budget -= 4 + len(edges) + self.policy.reader_cost * reader.effort
         visible = set(kids) if kids else None
         for _, child in edges:
@@ -235,6 +291,20 @@ class Walk(Unwalked):
                     self.hidden_edges.add((node, kid))
         if reader.has_allocations:
             self._add_allocations(self._within_budget(node, reader.allocations(obj)), kids)
+
+    def _set_inputs_aside(self, node: int, edges: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Returns the edges to follow now. The nodes that are numbered show the rules the graph's shape."""
+        self._graph_nodes += 1
+        most = _LONG if self._graph_nodes <= self.policy.most_graph_nodes else 0
+        now, later = edges[:most], []
+        for edge in edges[most:]:
+            reader = self.kind_of(type(edge[1]))
+            if reader.is_graph and reader.can_batch and id(edge[1]) not in self.index:
+                later.append(edge[1])
+            else:
+                now.append(edge)
+        self.waiting += (Waiting(node, later[at : at + CHUNK]) for at in range(0, len(later), CHUNK))
+        return now
 
     def _has_only_plain_data(self, items: Sequence[Any] | None) -> bool:
         """Whether an object array is long and holds only such things as token lists."""
@@ -262,83 +332,51 @@ class Walk(Unwalked):
         if issubclass(cls, type):
             reader = _CLASS
         elif id(cls) in CONTAINER_TYPES:
-            reader = _CONTAINER
-        elif cls is Allocation:
-            reader = _AllocationReader()
+            reader = CONTAINER
+        elif cls is Allocation or cls is Batch:
+            reader = _OwnReader()
         elif cls is str or cls is bytes:
             reader = _STR if cls is str else _BYTES
         elif issubclass(cls, (types.ModuleType, Unwalked)):
             reader = IGNORED
         else:
             reader = self.policy.reader_for(cls) or (
-                _PLAIN if safe_access.class_flags(cls) & safe_access.COLLECTED_TYPE else IGNORED
+                PLAIN if safe_access.class_flags(cls) & safe_access.COLLECTED_TYPE else IGNORED
             )
         self._by_class[id(cls)] = reader
         return reader
 
     def _condense(self, items: Any, is_copy: bool = False) -> list[Any] | None:
-        """Leave out plain data, such as a million token lists, and turn runs of buffers into batches."""
+        """Leave out plain data, such as a million token lists, and set most other items aside."""
         kept: list[Any] = []
-        stride = max(_CHUNK, len(items) // _MOST_SAMPLED_RANGES)
+        stride = max(CHUNK, len(items) // _MOST_SAMPLED_RANGES)
         item_cost = max(_LEAST_ITEM_COST, 1 + self.policy.node_cost + self.policy.reader_cost)
         for start in range(0, len(items), stride):
             checkpoint()
             # Whatever the samples miss is found later, by the search of the heap or by the audit.
             step = stride // _SAMPLE if len(items) > _HUGE else 1
             if not self._is_plain_data(items[start : start + stride : step], sampled=step > 1):
-                for at in range(start, min(start + stride, len(items)), _CHUNK):
-                    chunk = list(items[at : min(at + _CHUNK, start + stride)])
+                for at in range(start, min(start + stride, len(items)), CHUNK):
+                    chunk = list(items[at : min(at + CHUNK, start + stride)])
                     if is_copy:  # The copy's references would make the items look shared.
                         items[at : at + len(chunk)] = repeat(None, len(chunk))
-                    kept += self._as_batches(chunk) if len(items) > _CHUNK else chunk
-                    if len(kept) * item_cost > self.budget or time.monotonic() > self.deadline:
+                    if self.batches_items and len(items) > CHUNK:
+                        # The first gets a node, so that a path can show one and the rules can judge it.
+                        places = range(at + 1, at + len(chunk))
+                        self.waiting.append(Waiting(len(self.kids), chunk[1:], places))
+                        self.budget -= len(places) / C_SPEEDUP
+                        del chunk[1:]
+                    kept += chunk
+                    if len(kept) * item_cost > self.budget:
                         return None
         return kept
 
-    def _as_batches(self, chunk: list[Any]) -> list[Any]:
-        """Batch the items if possible. The first stays a node of its own, so that a path can show one."""
-        first = chunk.pop(0)
-        batches = self._gather(chunk) if self.policy.batches and chunk else None
-        if not batches:
-            return [first, *chunk]
-        for batch in batches:
-            self.in_batches.update(map(id, batch.members))
-            batch.members = []
-        self.budget -= len(chunk)
-        return [first, *batches]
-
-    def _gather(self, level: list[Any]) -> list[Allocation] | None:
-        """Batches, if the items are simple buffers, or small containers of them, that nothing else holds.
-
-        Checking that with built-in iterators is twenty times quicker than walking them.
-        """
-        found: dict[int, list[Any]] = defaultdict(list)
-        for _ in range(_DEEPEST_BATCH):
-            class_ids = list(map(id, map(type, level)))
-            batched = [k for k in dict.fromkeys(class_ids) if k not in _NESTING_TYPES and k not in ATOM_IDS]
-            for key in batched:
-                reader = self._by_class.get(key) or self._classify(type(level[class_ids.index(key)]))
-                if not reader.can_batch:
-                    return None
-            if not TEXT_IDS.isdisjoint(class_ids) and has_large_text(level):
-                return None
-            is_not_atom = map(operator.not_, map(ATOM_IDS.__contains__, class_ids))
-            if _most_holders(compress(level, is_not_atom)) > _UNSHARED:
-                return None
-            for key in batched:
-                found[key] += compress(level, map(key.__eq__, class_ids))
-            level = get_referents(*compress(level, map(_NESTING_TYPES.__contains__, class_ids)))
-            if not level:
-                batches = [self._by_class[key].batch(objects) for key, objects in found.items()]
-                return list(filter(None, batches)) if all(batches) else None
-        return None
-
     def _is_plain_data(self, level: Any, sampled: bool) -> bool:
-        leaves, branches = [IGNORED, LEAF, _STR, _BYTES], [_CONTAINER]
+        leaves, branches = [IGNORED, LEAF, _STR, _BYTES], [CONTAINER]
         if sampled and self.policy.samples_instances:
-            leaves, branches = [*leaves, _CLASS], [*branches, _PLAIN]
+            leaves, branches = [*leaves, _CLASS], [*branches, PLAIN]
         for _ in range(_DEEPEST_PLAIN_DATA):
-            self.budget -= len(level) / _C_SPEEDUP
+            self.budget -= len(level) / C_SPEEDUP
             kinds = {k: self._by_class.get(k) or self._classify(cls) for k, cls in _classes_of(level).items()}
             if not TEXT_IDS.isdisjoint(kinds) and has_large_text(level):
                 return False
@@ -351,7 +389,7 @@ class Walk(Unwalked):
             level = list(dict(zip(map(id, level), level, strict=True)).values())
             level = list(compress(level, map(holding.__contains__, map(id, map(type, level)))))
             containers = compress(level, map(CONTAINER_TYPES.__contains__, map(id, map(type, level))))
-            if sum(map(len, containers)) > _MOST_ITEMS:
+            if sum(map(len, containers)) > MOST_ITEMS:
                 return False  # These containers are long enough to be checked one by one.
             level = get_referents(*level)
             level = level[:: 1 + len(level) // (4 * _SAMPLE) | 1] if sampled else level
@@ -401,11 +439,3 @@ def invert(kids: list[list[int]]) -> list[list[int]]:
         for child in children:
             parents[child].append(node)
     return parents
-
-
-def _most_holders(objects: Iterable[Any]) -> int:
-    return max(map(sys.getrefcount, objects), default=0)
-
-
-# The count for an item that only its container and one list of nbmem's hold.
-_UNSHARED = _most_holders(compress([[object()]][0], [True])) + 1

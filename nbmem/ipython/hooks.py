@@ -250,7 +250,7 @@ class OomExplainer(Watcher):
         was_held = device == failed.device and self._cleanups == self._session.store.cleanups
         earlier = EarlierError(held, is_same_code=code == result.info.raw_cell)
         limit = nearest_that_kills(self._session.ram.limits())
-        with self._session.snapshot(Purpose(batches=True)) as snapshot:
+        with self._session.snapshot(Purpose(by_layer=True)) as snapshot:
             explanation = oom.explain(snapshot, failed, limit, earlier if was_held and held else None)
         if explanation:
             self._last = (

@@ -21,6 +21,7 @@ from nbmem.wording import MIB
 
 Recipe = tuple[Any, ...]  # How to rebuild an object, in the form that `__reduce__` returns.
 OWN_PICKLING: Recipe = NotImplemented  # Tells the pickler to ask the object itself.
+IN_IMPORTS = "the RAM that imports have taken"  # a key of the notes for `Library.unnamed_objects`
 CHUNK = 16 * MIB  # Saved data is copied this much at a time.
 
 

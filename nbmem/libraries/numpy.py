@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import functools
 import mmap
-import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from nbmem import thresholds
-from nbmem.devices.host import malloc
+from nbmem.devices.host import malloc, process
 from nbmem.devices.host.systems import SYSTEM
-from nbmem.heap import Allocation, Extent, Reader, frames, gc_queries, safe_access
+from nbmem.heap import SMALL, Allocation, Extent, Reader, batches, frames, gc_queries, safe_access
 from nbmem.heap.safe_access import ATOM_IDS, has_large_text, is_instance, is_large_text
 from nbmem.heap.walk import Walk
-from nbmem.libraries import OWN_PICKLING, DataFile, Library, Recipe, recipe, stdlib
+from nbmem.libraries import IN_IMPORTS, OWN_PICKLING, DataFile, Library, Recipe, matplotlib, recipe, stdlib
 from nbmem.wording import MIB
 
 _NO_ARRAYS_AT = "unexplained RAM when the last search for arrays found none"
 _SAMPLE = 10_000
+_MANY = 500
 _LEAST_UNNAMED = MIB  # Libraries' own constant arrays add up to less than this.
 
 
@@ -44,20 +44,22 @@ class NumPy(Library):
         return _array_recipe(obj, file, lender_of) if is_array(obj) else None
 
     def unnamed_objects(self, walk: Walk, notes: dict[str, Any]) -> Iterator[object]:
-        """The search is slow, so it is repeated only when the RAM that nothing explains has grown."""
+        """The search is slow, so it is made only when the RAM that nothing explains has grown."""
         if walk.skipped:
             return
-        found_bytes = sum(
-            e.nbytes for e in walk.extents.values() if e.device == "cpu" and e.own and not e.about
-        )
-        unexplained = (malloc.in_use() or SYSTEM.resident()) - found_bytes
+        in_ram = [each for each in walk.extents.values() if each.device == "cpu" and each.own]
+        overhead = thresholds.MOST_OVERHEAD * sum(each.overhead for each in walk.batches.values())
+        counted = overhead + sum(each.nbytes for each in in_ram if not each.about)
+        unexplained = (malloc.in_use() or SYSTEM.resident()) - counted
+        if _NO_ARRAYS_AT not in notes and _is_all_explained(overhead + sum(e.nbytes for e in in_ram), notes):
+            notes[_NO_ARRAYS_AT] = unexplained
         searched_at = notes.get(_NO_ARRAYS_AT)
         if searched_at is not None and unexplained < searched_at + thresholds.WORTH_A_HEAP_SEARCH:
             notes[_NO_ARRAYS_AT] = min(searched_at, unexplained)
             return
 
         def choose(found: list[Any]) -> list[Any]:
-            found = [array for array in found if id(array) not in walk.in_batches]
+            found = batches.not_in_batches(walk, found)
             unnamed = [array for array in found if id(array) not in walk.index]
             if sum(field(each, "nbytes") for each in unnamed if is_self_contained(each)) >= _LEAST_UNNAMED:
                 return found
@@ -66,11 +68,27 @@ class NumPy(Library):
 
         classes, before = safe_access.subclasses(array_type()), set(walk.extents)
         found, containers = gc_queries.untracked(classes, choose, known=walk.objects)
+        if sum(id(array) not in walk.index for array in found) > _MANY and (
+            axes := matplotlib.unwalked_axes(walk)
+        ):
+            # They are probably the parts of plots, which are batched if the walk comes to the plots first.
+            del found, containers
+            yield from axes
+            walk.drain()
+            found, containers = gc_queries.untracked(classes, choose, known=walk.objects)
         listed = {key: cls for key, cls in classes.items() if safe_access.is_heap_type(cls)}
-        yield from (*found, *containers, *gc_queries.instances(listed))
+        yield from (*found, *batches.not_in_batches(walk, containers), *gc_queries.instances(listed))
         walk.drain()
         new_bytes = sum(walk.extents[node].nbytes for node in walk.extents.keys() - before)
         notes[_NO_ARRAYS_AT] = unexplained if new_bytes < _LEAST_UNNAMED else None
+
+
+def _is_all_explained(found: float, notes: dict[str, Any]) -> bool:
+    """Whether what a walk has found and the imports leave too little RAM for a first search to matter."""
+    # More than the usual size of imports may be a module's data, and their size is only rough.
+    imports = min(notes[IN_IMPORTS], thresholds.RAM_PER_EARLIER_IMPORT * len(sys.modules))
+    rest = process.anonymous() - (malloc.cached() or 0) - imports - found
+    return bool(found > imports and rest < thresholds.UNSEARCHED_SHARE * found)
 
 
 def array_type() -> Any:
@@ -170,14 +188,28 @@ class ArrayReader(Reader):
     def shown_bytes(self, obj: Any) -> int:
         return int(field(obj, "nbytes"))
 
-    def batch(self, objects: list[Any]) -> Allocation | None:
-        first = self.extent(objects[0])
-        if first is None or not all(map(operator.attrgetter("flags.owndata"), objects)):
-            return None
-        if any(map(operator.attrgetter("dtype.hasobject"), objects)):
-            return None
-        extent = first._replace(nbytes=sum(map(operator.attrgetter("nbytes"), objects)))
-        return Allocation(self.noun, extent, len(objects), objects, (objects[0], first))
+    def batchable(self, objects: list[Any], bases: Container[int] | None) -> list[Any]:
+        """Those that have a few numbers of their own, or are views of another array."""
+        array = array_type()
+        return [
+            each
+            for each in objects
+            if not each.dtype.hasobject
+            and (
+                each.flags.owndata and each.nbytes < SMALL
+                if (base := each.base) is None
+                else type(base) is array and (bases is None or id(base) in bases)
+            )
+        ]
+
+    def children(self, objects: list[Any]) -> list[Any]:
+        return list(map(_getter("base"), objects))
+
+    def memory_of(self, objects: list[Any]) -> Iterator[Allocation]:
+        owners = [each for each in objects if each.base is None and each.nbytes]
+        if owners and (first := self.extent(owners[0])):
+            extent = first._replace(nbytes=sum(map(_getter("nbytes"), owners)))
+            yield Allocation(self.noun, extent, len(owners), (owners[0], first))
 
     def start(self, obj: Any) -> int:
         return int(field(obj, "__array_interface__")["data"][0])

@@ -252,31 +252,35 @@ def graphs(failure: Failure) -> Cause | None:
     variable, _ = _main_variable(failure, saved)
     summary = (
         f"Autograd graphs are piling up: {variable} keeps {size(failure.size(saved))} "
-        f"that {passes.separate:,} separate forward passes saved for backward."
+        f"that {passes.counted} separate forward passes saved for backward."
     )
     return _piled_up(failure, "graphs", saved, summary, passes.remedies)
 
 
 def long_graphs(failure: Failure) -> Cause | None:
-    """Graphs that the walk could not finish. Their nodes take RAM, even after each backward."""
+    """Graphs that the walk batched or could not finish. Their nodes take RAM, even after each backward."""
     snapshot, heap = failure.snapshot, failure.snapshot.heap
     unseen = failure.taken - failure.size(failure.own)
     if not failure.is_ram or unseen <= thresholds.CAUSE_SHARE * failure.taken:
         return None
-    unfinished = heap.below(heap.above(snapshot.skipped) & snapshot.graph_nodes)
-    nodes = sorted(unfinished & snapshot.graph_nodes & heap.masks.keys())
+    long = heap.below(heap.above([*snapshot.skipped, *heap.batches]) & snapshot.graph_nodes)
+    nodes = sorted(long & snapshot.graph_nodes & heap.masks.keys())
     leaves = (node for node in nodes if autograd.leaf_of(heap.objects[node]) is not None)
-    repeats = max((len(heap.parents[node]) for node in leaves), default=0)
+    in_batches = sum((each.references for each in heap.batches.values()), Counter[int]())
+    repeats = max(
+        (len(set(heap.parents[n]) - heap.batches.keys()) + in_batches[n] for n in leaves), default=0
+    )
     if repeats < thresholds.MANY_PASSES:
         return None
     by_mask = Counter(heap.masks[node] for node in nodes)
     variable = snapshot.paths.variable(max(nodes, key=lambda node: by_mask[heap.masks[node]]))
     summary = (
-        f"Autograd graphs are probably piling up: {variable} keeps more graph nodes than could be measured, "
+        f"Autograd graphs are probably piling up: {variable} keeps a great many graph nodes, "
         f"which go through the same weights at least {repeats:,} times."
     )
     remedies = count_passes(snapshot, nodes)._replace(repeats=repeats).remedies
-    return Cause("graphs", unseen, summary, f"{remedies}\n{advice_if_partial(snapshot)}")
+    way_out = advice_if_partial(snapshot) if snapshot.is_partial else failure.before_another_try()
+    return Cause("graphs", unseen, summary, f"{remedies}\n{way_out}".strip())
 
 
 def trials(failure: Failure) -> Cause | None:

@@ -67,7 +67,7 @@ class Parking(Unwalked):
     def holders(self) -> tuple[Holder, ...]:
         if not parked.marks:
             return ()
-        with self._session.snapshot(Purpose(batches=True)) as snapshot:
+        with self._session.snapshot() as snapshot:
             return tuple(row for row in holders.list_holders(snapshot) if row.parked)
 
     def away_from_gpus(self) -> list[str]:
@@ -90,7 +90,7 @@ class Parking(Unwalked):
 
     def _park(self, chosen: list[str], disk: bool, progress: ShowProgress) -> Moved:
         for _ in range(2):
-            with self._session.snapshot(Purpose(to_remove=chosen)) as snapshot:
+            with self._session.snapshot(Purpose(batches=False, to_remove=chosen)) as snapshot:
                 plan, why_not = self._plan_parking(snapshot, chosen, disk)
                 if not (plan.notes and snapshot.heap.garbage_tops):
                     break
@@ -156,7 +156,7 @@ class Parking(Unwalked):
 
     def _wake(self, find: FindNodes, progress: ShowProgress, chosen: list[str]) -> Moved | None:
         """None if nothing that `find` leads to is parked."""
-        with self._session.snapshot(Purpose(to_remove=chosen or None)) as snapshot:
+        with self._session.snapshot(Purpose(batches=False, to_remove=chosen or None)) as snapshot:
             plan, spare, unhooked = self._plan_waking(snapshot, find)
         what, moved, evicted = wording.code(chosen or plan.names), plan.by_home(), list[Plan]()
         try:

@@ -24,6 +24,11 @@ class Passes(NamedTuple):
     separate: int  # forward passes through the same weights, of which none feeds another
     repeats: int  # how often the most used weight takes part; a recurrent network has many in one pass
     are_losses: bool  # Each of the separate passes ends in a loss.
+    is_about: bool = False  # Some are in batches, and are taken to be like the others.
+
+    @property
+    def counted(self) -> str:
+        return f"{wording.about(self.is_about)}{self.separate:,}"
 
     @property
     def remedies(self) -> str:
@@ -56,11 +61,11 @@ def find_graphs(snapshot: Snapshot) -> Iterator[Diagnosis]:
             continue
         holders = snapshot.names_of(results)
         values: Counter[str] = Counter()
-        for tensor in map(snapshot.objects.__getitem__, results):
-            values[tensors.device_name(tensors.field(tensor, "device"))] += tensors.shown_bytes(tensor)
+        for node in results:
+            values.update(tensors.shown_by_device(snapshot.objects[node]))
         behind = "the autograd graph behind them"
         if passes.separate > 1:
-            behind = f"the autograd graphs of {passes.separate:,} separate forward passes"
+            behind = f"the autograd graphs of {passes.counted} separate forward passes"
         yield Diagnosis(
             kind="graph",
             verdict=verdict,
@@ -86,20 +91,30 @@ def count_passes(snapshot: Snapshot, starts: Iterable[int]) -> Passes:
     outside = others | (snapshot.graph_nodes - nodes)
     body = heap.below(saving, avoid=outside) & heap.above(saving, avoid=outside)
     separate, repeats, waiting = Counter[int](), Counter[int](), set(body)
+    whole, in_whole = Counter[int](), Counter[int]()  # the same for the parts that have no batch
     while waiting:
-        part, used = [waiting.pop()], list[int]()
+        part, used = [waiting.pop()], Counter[int]()
         for node in part:
-            neighbours = waiting.intersection(heap.kids[node] + heap.parents[node])
+            neighbours = {kid for kid in heap.kids[node] if (node, kid) not in heap.inexact_edges}
+            neighbours.update(each for each in heap.parents[node] if (each, node) not in heap.inexact_edges)
+            neighbours &= waiting
             waiting -= neighbours
             part += neighbours
-            for kid in heap.kids[node]:
+            kids = heap.batches[node].references if node in heap.batches else Counter(heap.kids[node])
+            for kid, times in kids.items():
                 if kid in nodes and kid not in body:
-                    used += leaves & heap.below([kid], avoid=outside)
-        separate.update(set(used))
+                    used.update(dict.fromkeys(leaves & heap.below([kid], avoid=outside), times))
+        separate.update(used.keys())
         repeats.update(used)
-    most = max(separate.values(), default=0)
-    losses = sum(autograd.is_loss(objects[node]) for node in nodes)
-    return Passes(most, max(repeats.values(), default=0), losses >= most)
+        if heap.batches.keys().isdisjoint(part):
+            whole.update(used.keys())
+            in_whole.update(used)
+    # A batch may have many passes. Each uses a weight as often as those that were seen whole do.
+    scaled = (round(repeats[leaf] * count / in_whole[leaf]) for leaf, count in whole.items() if count > 1)
+    most = max([*separate.values(), *scaled], default=0)
+    batches = [heap.batches[node] for node in nodes & heap.batches.keys()]
+    losses = sum(autograd.is_loss(objects[node]) for node in nodes) + sum(map(autograd.count_losses, batches))
+    return Passes(most, max(repeats.values(), default=0), losses >= most, is_about=bool(batches))
 
 
 def _has_saved_something(snapshot: Snapshot, node: int) -> bool:

@@ -43,7 +43,9 @@ def _has_users_part(snapshot: Snapshot, buffers: set[int]) -> bool:
         obj = snapshot.objects[node]
         if type(obj) is types.FrameType:
             return obj.f_globals is snapshot.scope.namespace
-        return node in snapshot.tensors or frames.is_users_class(type(obj))
+        if node in snapshot.heap.readers:
+            return node in snapshot.tensors or snapshot.roles.get(node) == "tensors"
+        return frames.is_users_class(type(obj))
 
     holders = filter(is_the_users, snapshot.heap.above(buffers))
     return snapshot.matters(buffers & snapshot.heap.below(holders))

@@ -21,7 +21,7 @@ from types import CodeType, FrameType
 
 from nbmem import render, reports, thresholds
 from nbmem.analysis import Snapshot, holders
-from nbmem.analysis.scan import Scope
+from nbmem.analysis.scan import Purpose, Scope
 from nbmem.analysis.untracked_ram import UntrackedRamMeter
 from nbmem.cleaning import CleanupRequest
 from nbmem.devices import registry as backends
@@ -35,6 +35,7 @@ from nbmem.tracking.sampler import CellSampler, LineSampler, Section
 from nbmem.wording import device_name, size
 
 _Sizes = Counter[tuple[str, str]]  # bytes by (holder, device)
+_PURPOSE = Purpose(dates_each=True)
 _OUTSIDE_BUFFERS = "<unattributed>"
 _ESTIMATE_NOISE = 1 / 50
 _NOTABLE_SHARE = 1 / 10  # A holder that gained less of what the repetitions kept is not named.
@@ -142,7 +143,7 @@ class Run:
     def _measure_holders(self) -> None:
         if self.options.repeat == 1 and self.options.max_kept is None:
             return
-        with self._session.snapshot() as snapshot:
+        with self._session.snapshot(_PURPOSE) as snapshot:
             sizes, in_ram = _sizes_by_holder(snapshot)
         if self._untracked is None:
             self._untracked = UntrackedRamMeter(in_ram, math.inf)
@@ -246,7 +247,7 @@ class Baseline:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        with session.snapshot() as snapshot:
+        with session.snapshot(_PURPOSE) as snapshot:
             self._record(snapshot)
 
     def _record(self, snapshot: Snapshot) -> None:
@@ -256,7 +257,7 @@ class Baseline:
         self._variables = {name: id(scope.namespace.get(name)) for name in scope.names()}
 
     def compare(self, run: Cell) -> Tracked:
-        with self._session.snapshot() as snapshot:
+        with self._session.snapshot(_PURPOSE) as snapshot:
             return self._compare(snapshot, run)
 
     def _compare(self, snapshot: Snapshot, run: Cell) -> Tracked:

@@ -196,6 +196,7 @@ FIGURE = "ax = Figure().subplots(); ax.imshow(np.ones(({0}, {0})))"
     [
         (FIGURE.format(1024), []),
         (FIGURE.format(3072), ["garbage"]),
+        ("ring = [torch.ones(256) for _ in range(2000)]; ring.append(ring)", ["garbage"]),
         ("ring = [mib(2)]; ring.append(ring)", ["garbage"]),
         ("ring = type('Ring', (), {})(); ring.ring, ring.data = ring, np.ones(2**20)", ["garbage"]),
         ("frame, data = sys._getframe(), np.ones(2**20)", ["garbage"]),

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import weakref
 
 import pytest
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from nbmem import thresholds
+from nbmem.heap import batches, walk
 from nbmem.libraries.torch import autograd
 
 PRELUDE = """
-import json, types
+import itertools, json, types
 from torch.utils.checkpoint import checkpoint
 def new(): return torch.rand(256, 256)
 def array(): return note(np.random.rand(256, 256).astype('float32'))
@@ -39,7 +42,7 @@ def assigned(value):
 def second_order(model):
     model(new()).tanh().sum().backward(create_graph=True)
 def hooked(model, value):
-    model.weight.register_hook(lambda grad: value is None or None)
+    model.weight.register_hook(lambda grad: (value, None)[1])
 def on_cpu(model):
     with torch.autograd.graph.save_on_cpu():
         return model(new()).exp()
@@ -90,6 +93,35 @@ EXOTIC = [
     ("x", "hooked({m}, {x})"),
     ("x", "{t}.grad_fn"),
 ]
+
+
+MANY = [
+    ("x", "[new() for _ in range(5)]"),
+    ("x", "[array(), array(), array(), {a}, {a}[1:]]"),
+    ("x", "[0, {x}, {t}, cycle(new()), (new(), {x})]"),
+    ("x", "[{t}[n] for n in range(5)]"),
+    ("x", "[{m}({t}).tanh().sum() for _ in range(5)]"),
+    ("x", "[(out := {m}(new()).exp(), (out * out).sum()) for _ in range(5)]"),
+    ("x", "list(itertools.accumulate([{t}] * 5, lambda total, each: {m}(total * each)))"),
+    ("x", "dict(enumerate(zip(rows := [new() for _ in range(6)], rows[1:])))"),
+    ("x", "[types.SimpleNamespace(value={t}.detach(), me=None) for _ in range(5)]"),
+]
+
+
+@pytest.fixture
+def batching_everything(monkeypatch):
+    """Lists of four count as long, and graphs of two nodes as large."""
+    for module, name, value in (
+        (walk, "_LONG", 3),
+        (walk, "CHUNK", 3),
+        (batches, "_MOST_GRAPH_NODES", 3),
+        (thresholds, "NUMBERED_GRAPH_NODES", 2),
+    ):
+        monkeypatch.setattr(module, name, value)
+    attached, attach = [], batches._Candidate.attach
+    monkeypatch.setattr(batches._Candidate, "attach", lambda self: attached.append(attach(self)))
+    yield
+    assert len(attached) > 100
 
 
 class Deaths(TorchDispatchMode):
@@ -200,6 +232,15 @@ def test_exotic_heaps_are_never_promised_too_much(new_script, heap):
     assert promised <= died
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+@seed(5)
+@check(int(os.environ.get("NBMEM_TEST_HEAPS", 150)))
+@given(heap=heaps(ORDINARY + EXOTIC + MANY * 3))
+def test_batches_are_never_promised_too_much(new_script, batching_everything, heap):
+    promised, died = promised_and_died(new_script, heap)
+    assert promised <= died
+
+
 DIGEST = """
 def digest(value, depth=0):
     if isinstance(value, torch.Tensor):
@@ -242,6 +283,18 @@ def test_cleanup_frees_what_it_promised_and_undo_restores_it(new_script, heap):
 @check(75)
 @given(heap=heaps(ORDINARY + SMALL_PINS * 3 + EXOTIC))
 def test_every_findings_action_frees_at_least_what_it_says(new_script, heap):
+    check_findings(new_script, heap)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@seed(6)
+@check(int(os.environ.get("NBMEM_TEST_HEAPS", 50)))
+@given(heap=heaps(ORDINARY + SMALL_PINS + EXOTIC + MANY * 3))
+def test_so_does_an_action_on_batches(new_script, batching_everything, heap):
+    check_findings(new_script, heap)
+
+
+def check_findings(new_script, heap):
     from nbmem.session import session
 
     script = new_script()

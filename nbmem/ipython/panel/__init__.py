@@ -19,7 +19,6 @@ from dataclasses import replace
 from typing import Any
 
 from nbmem import blocks, reports, wording
-from nbmem.analysis.scan import Purpose
 from nbmem.cleaning import CleanupRequest, training
 from nbmem.devices import registry as backends
 from nbmem.errors import CannotSave, NbmemError, on_interrupt
@@ -206,7 +205,7 @@ class Panel(Watcher):
                     self._widgets.close_retired()
 
     def _refresh(self) -> Report:
-        with self._session.snapshot(Purpose(batches=True)) as snapshot:
+        with self._session.snapshot() as snapshot:
             report, frees = reports.report_and_forecast(snapshot)
             rows = training.merge_rows(snapshot, report.holders)
         # The panel shows no numbers, so those on the user's screen keep their meaning.

@@ -9,15 +9,14 @@ for `%mempark`, and `parked` knows which are away.
 from __future__ import annotations
 
 import keyword
-import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
 from nbmem import thresholds
-from nbmem.heap import Reader, gc_queries, safe_access
+from nbmem.heap import Reader, batches, gc_queries, safe_access
 from nbmem.heap.walk import Walk
 from nbmem.libraries import DataFile, Library, Recipe, is_from
 from nbmem.libraries.torch import autograd, loaders, models, saving, tensors
@@ -67,13 +66,12 @@ class Torch(Library):
         if walk.skipped:  # The budget has run out, so it cannot cover a list of every tensor.
             return
         torch, known = tensors.loaded_torch(), len(walk.extents)
-        found = gc_queries.instances(safe_access.subclasses(torch.Tensor, torch.UntypedStorage))
-        yield from compress(found, map(operator.not_, map(walk.in_batches.__contains__, map(id, found))))
+        yield from _unbatched(walk, torch.Tensor, torch.UntypedStorage)
         walk.drain()
         new_bytes = sum(each.nbytes for each in islice(walk.extents.values(), known, None))
         if new_bytes >= thresholds.WORTH_EXPLAINING:
             # Starting from whole models saves the backward walk many passes over the heap.
-            yield from gc_queries.instances(safe_access.subclasses(torch.nn.Module, torch.optim.Optimizer))
+            yield from _unbatched(walk, torch.nn.Module, torch.optim.Optimizer)
 
     def path_cost(self, obj: Any) -> float | None:
         """A model's own path to a weight reads better than an optimizer's or a graph's, however long."""
@@ -100,6 +98,10 @@ class Torch(Library):
 
     def after_walk(self, walk: Walk, first: int) -> None:
         autograd.protect_deep_graphs(walk, first)
+
+
+def _unbatched(walk: Walk, *bases: type) -> list[object]:
+    return batches.not_in_batches(walk, gc_queries.instances(safe_access.subclasses(*bases)))
 
 
 def _as_member(module: object, steps: list[str], at: int) -> None:

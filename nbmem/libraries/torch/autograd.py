@@ -8,16 +8,20 @@ import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Container
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
-from nbmem.heap import Reader, Unwalked, safe_access
+from nbmem.heap import Batch, Reader, Unwalked, safe_access
 from nbmem.heap.walk import Walk
-from nbmem.libraries.torch.tensors import calibration, with_autograd
+from nbmem.libraries.torch.tensors import calibration, is_node_class, with_autograd
 
 _SAVED = "_raw_saved_"
 _LOSS = re.compile(r"Loss|CrossEntropy|^(Mean|Sum)Backward0")
 _SEGMENT = 1000  # The C stack has room to free this many nodes recursively. See `protect_deep_graphs`.
+_SPENT_SAMPLE = 16
+_NO_NODES = frozenset[Any]()
 _METADATA_KEY = "nbmem: frees a deep graph in stretches"
 _FREED_MESSAGE = "An nbmem cleanup freed the autograd graph of a tensor in this backward"
 
@@ -58,7 +62,7 @@ def shows_saved_tensors() -> bool:
 class NodeReader(Reader):
     """An autograd node. Saved tensors are read raw: unpacking them would rerun checkpointed code."""
 
-    overhead = 650
+    overhead, is_graph = 650, True
 
     def __init__(self, cls: type, is_custom: bool) -> None:
         self._name = safe_access.class_name(cls)
@@ -75,6 +79,8 @@ class NodeReader(Reader):
             if name.startswith(_SAVED)
         ]
         self._is_old = not can_read_saved_tensors()
+        self.may_lead_back = self._name == "AccumulateGrad"  # Its parameter's gradient can have a graph.
+        self.can_batch = _can_batch(cls)
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
         edges = [(" -> parameter", obj.variable)] if self._name == "AccumulateGrad" else []
@@ -95,6 +101,48 @@ class NodeReader(Reader):
         except RuntimeError:
             pass
         return [edge for edge in edges if edge[1] is not None]
+
+    def connected(
+        self, starts: list[Any], numbered: Container[int], batched: Container[Any], most: int
+    ) -> tuple[list[Any], list[Any]]:
+        """A leak can have millions of nodes, so this loop makes few calls."""
+        found: dict[Any, Any] = {}  # each with the start that it was found from
+        ends, maybe_deep, waiting = list[Any](), list[Any](), list[Any]()
+        can_batch: Callable[[Any], bool] = functools.cache(_can_batch)
+        try:
+            for start in starts:
+                waiting, is_closed = [start], True
+                for node in waiting:
+                    if node is None:
+                        continue
+                    if id(node) in numbered:
+                        ends.append(node)
+                    elif node in found:
+                        is_closed &= found[node] is start
+                    elif node in batched or len(found) >= most or not can_batch(type(node)):
+                        ends.append(node)
+                        is_closed &= leaf_of(node) is not None
+                    else:
+                        found[node] = start
+                        for kid, _ in node.next_functions:
+                            waiting.append(kid)
+                if not is_closed or len(waiting) >= _SEGMENT:
+                    maybe_deep += waiting
+                waiting = []
+        finally:
+            nodes = list(dict.fromkeys(filter(found.__contains__, maybe_deep + waiting)))
+            _cut_into_segments(nodes, lambda kid: id(kid) not in numbered and leaf_of(kid) is None)
+        return list(found), ends
+
+    def children(self, objects: list[Any]) -> list[Any]:
+        saved: list[Any] = []
+        try:
+            for _, read, _ in self._saved:
+                found = list(map(read, objects))
+                saved += chain.from_iterable(found) if type(found[0]) is tuple else found
+            return [*map(attrgetter("data"), saved), *map(attrgetter("unpack_hook"), saved)]
+        except RuntimeError:  # `backward()` has freed some.
+            return [child for each in objects for step, child in self.hidden_edges(each) if step]
 
     def is_spent(self, obj: Any) -> bool:
         """Whether a backward has freed what the node saved, so that another would raise."""
@@ -125,13 +173,26 @@ def is_in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
 
 
-def reader_for(cls: type) -> Reader | None:
-    if issubclass(cls, sys.modules["torch"]._C._FunctionBase):
-        return NodeReader(cls, is_custom=True)
+def _can_batch(cls: type) -> bool:
+    """A custom function's node can hold anything, and the rules look at those that add to gradients."""
     is_builtin = not safe_access.is_heap_type(cls)
-    if is_builtin and {"next_functions", "register_prehook"} <= safe_access.class_vars(cls).keys():
-        return NodeReader(cls, is_custom=False)
-    return None
+    return is_builtin and safe_access.class_name(cls) != "AccumulateGrad" and can_read_saved_tensors()
+
+
+def has_spent_nodes(batch: Batch) -> bool:
+    """Whether a backward has run through a batched graph. Its first nodes are taken to speak for all."""
+    readers = ((reader_for(type(each)), each) for each in batch.members[:_SPENT_SAMPLE])
+    return any(type(reader) is NodeReader and reader.is_spent(each) for reader, each in readers)
+
+
+def count_losses(batch: Batch) -> int:
+    classes = Counter(map(type, batch.members))
+    return sum(count for cls, count in classes.items() if _LOSS.search(safe_access.class_name(cls)))
+
+
+def reader_for(cls: type) -> Reader | None:
+    is_custom = issubclass(cls, sys.modules["torch"]._C._FunctionBase)
+    return NodeReader(cls, is_custom) if is_node_class(cls) else None
 
 
 def _read_old_saved(saved: tuple[Any, ...], unpacker: Any, node: Any) -> list[Any]:
@@ -181,15 +242,19 @@ def protect_deep_graphs(walk: Walk, first: int) -> None:
     is cut into segments, and the first nodes of each get a reference to the first nodes of the next, in their
     `metadata`. Freeing then unwinds after each segment. A node only refers to nodes that it holds anyway.
     """
-    nodes = {node for node, reader in walk.readers.items() if node >= first and type(reader) is NodeReader}
-    unfinished = {node for node in nodes if node in walk.skipped or node >= len(walk.kids)}
+    nodes = {node for node, reader in walk.readers.items() if node >= first and reader.is_graph}
+    finished = {node for node in nodes if node not in walk.skipped and node < len(walk.kids)}
+    unfinished = nodes - finished
+
+    def may_be_deep(kid: Any) -> bool:
+        return id(kid) not in walk.index or walk.index[id(kid)] in unfinished
+
     # An unfinished walk counts as deep, since many walks of a graph's newest part add up to a long chain.
-    if (unfinished or len(nodes) >= _SEGMENT) and calibration().node:
-        inputs = {
-            node: [] if node in unfinished else [kid for kid in walk.kids[node] if kid in nodes]
-            for node in nodes
-        }
-        _cut_into_segments(walk.objects, inputs, unfinished)
+    if unfinished or len(nodes) >= _SEGMENT or (nodes and (walk.batch_of or walk.waiting)):
+        _cut_into_segments([walk.objects[node] for node in finished], may_be_deep)
+        for key, refs in list(_segments_with.items()):
+            if not any(ref() for ref in refs):
+                del _segments_with[key]
 
 
 class _NextSegment(list[Any], Unwalked):
@@ -206,43 +271,43 @@ def _segment_references_to(node: object) -> int:
     return sum(ref() is not None for ref in _segments_with.get(id(node), ()))
 
 
-def _cut_into_segments(
-    objects: list[Any], inputs: Mapping[int, list[int]], unfinished: Collection[int]
-) -> None:
-    """`inputs` is the graph that was just walked. The part below the `unfinished` nodes is unknown."""
-    waiting = Counter(kid for kids in inputs.values() for kid in kids)
-    order = [node for node in inputs if not waiting[node]]
-    entries, depth = set(order), dict.fromkeys(inputs, 0)
-    for node in order:
-        for kid in inputs[node]:
-            depth[kid] = max(depth[kid], depth[node] + 1)
-            waiting[kid] -= 1
-            if not waiting[kid]:
-                order.append(kid)
-
-    height: dict[int, int] = {}
-    exits: dict[int, set[int]] = {}  # by node, the nodes at which long paths from it leave its segment
-    for node in reversed(order):
-        highest_input = max(map(height.__getitem__, inputs[node]), default=0)
-        height[node] = _SEGMENT if node in unfinished else 1 + highest_input
-        exits[node] = set()
-        for kid in inputs[node]:
-            leaves_segment = kid in unfinished or depth[kid] // _SEGMENT > depth[node] // _SEGMENT
-            if leaves_segment and height[kid] >= _SEGMENT:
-                exits[node].add(kid)
-                entries.add(kid)
+def _cut_into_segments(nodes: list[Any], may_be_deep: Callable[[Any], bool]) -> None:
+    """`nodes` have just been read. `may_be_deep` is asked about their other inputs."""
+    if not nodes or not calibration().node:
+        return
+    nodes.sort(key=methodcaller("_sequence_nr"))  # This puts each node after its inputs.
+    height: dict[Any, int] = {None: 0}  # It is known up to `_SEGMENT`.
+    # By deep node, the nodes at which long paths from it leave its segment.
+    exits: dict[Any, frozenset[Any]] = {}
+    inner, entries = set(), set()
+    for start in range(0, len(nodes), _SEGMENT):
+        here: dict[Any, frozenset[Any]] = {}
+        for node in nodes[start : start + _SEGMENT]:
+            highest, found = 0, _NO_NODES
+            for kid, _ in node.next_functions:
+                if kid in here:
+                    inner.add(kid)
+                    found = found | here[kid] if found else here[kid]
+                    continue
+                if (below := height.get(kid)) is None:
+                    below = height[kid] = _SEGMENT if may_be_deep(kid) else 0
+                if below >= _SEGMENT:
+                    entries.add(kid)
+                    found = found | {kid}
+                elif below > highest:
+                    highest = below
+            if found:
+                here[node], height[node] = found, _SEGMENT
             else:
-                exits[node] |= exits[kid]
-    for key, refs in list(_segments_with.items()):
-        if not any(ref() for ref in refs):
-            del _segments_with[key]
-    for node in entries:
-        if exits[node]:
-            segment = objects[node].metadata.setdefault(_METADATA_KEY, _NextSegment())
-            for kid in exits[node]:
-                if not any(each is objects[kid] for each in segment):
-                    segment.append(objects[kid])
-                    _segments_with.setdefault(id(objects[kid]), []).append(weakref.ref(segment))
+                height[node] = highest + 1
+        exits |= here
+    for node in exits.keys() - (inner - entries):
+        segment = node.metadata.setdefault(_METADATA_KEY, _NextSegment())
+        present = set(map(id, segment))
+        for kid in exits[node]:
+            if id(kid) not in present:
+                segment.append(kid)
+                _segments_with.setdefault(id(kid), []).append(weakref.ref(segment))
 
 
 def mark_graph_freed(tensor: Any, state: dict[str, bool]) -> None:

@@ -8,13 +8,14 @@ import importlib
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
 from gc import get_referents
-from itertools import chain, repeat
+from itertools import compress, filterfalse, repeat
 from typing import Any, NamedTuple
 
 from nbmem.devices.host import malloc
-from nbmem.heap import Allocation, Extent, Reader, safe_access
+from nbmem.heap import SMALL, Allocation, Batch, Extent, Reader, safe_access
 from nbmem.libraries.torch import parked
 
 BASE_STEP = "._base"  # How a path goes from a view to its base.
@@ -24,6 +25,9 @@ _SPARSE_PARTS = {
     **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys(("torch.sparse_csc", "torch.sparse_bsc"), ("ccol_indices", "row_indices", "values")),
 }
+
+
+_is_something = functools.partial(operator.is_not, None)
 
 
 def loaded_torch() -> Any:
@@ -189,40 +193,33 @@ class TensorReader(Reader):
     def shown_bytes(self, obj: Any) -> int:
         return shown_bytes(obj)
 
-    def batch(self, objects: list[Any]) -> Allocation | None:
-        """Only tensors with their own storage, and no graph, gradient, base or attributes, are batched."""
-        core = sys.modules["torch"]._C
-        tensor, storage = core.TensorBase, core.StorageBase
-        if any(map(tensor.requires_grad.__get__, objects)) or max(map(tensor._use_count, objects)) > 1:
-            return None
-        links = chain(map(self._base, objects), map(self._grad, objects))
-        if not all(map(operator.is_, links, repeat(None))):
-            return None
-        if not all(map(operator.is_, get_referents(*objects), repeat(type(objects[0])))):
-            return None
+    def batchable(self, objects: list[Any], bases: Container[int] | None) -> list[Any]:
+        """Attributes, hooks and unusual layouts take a node."""
+        tensor, strided = sys.modules["torch"]._C.TensorBase, sys.modules["torch"].strided
+        if _have_attributes(objects):
+            objects = [each for each in objects if not _have_attributes([each])]
+        is_strided = map(operator.is_, map(tensor.layout.__get__, objects), repeat(strided))
+        objects = list(filterfalse(tensor.retains_grad.__get__, compress(objects, is_strided)))
+        if bases is not None and any(map(_is_something, map(self._base, objects))):
+            return [
+                each
+                for each, base in zip(objects, map(self._base, objects), strict=True)
+                if base is None or (id(base) in bases and not field(each, "requires_grad"))
+            ]
+        return objects
+
+    def children(self, objects: list[Any]) -> list[Any]:
         try:
-            storages = list(map(tensor.untyped_storage, objects))
-            most_users = max(map(core._storage_Use_Count, map(storage._cdata.__get__, storages)))
-        except (RuntimeError, AttributeError):  # They are sparse, or torch is older.
-            return None
-        others = max(map(sys.getrefcount, storages)) - max(map(sys.getrefcount, [object()]))
-        if most_users > 2 or others > calibration().storage:
-            return None
-        first = StorageReader().extent(storages[0])
-        if first is None or not first.own or not all(map(storage.resizable, storages)):
-            return None
-        if first.device == "cpu":
-            if parked.marks and not parked.marks.keys().isdisjoint(map(id, storages)):
-                return None
-            if not all(map(tensor.is_cpu.__get__, objects)) or any(map(storage._get_filename, storages)):
-                return None
-        elif len(set(map(storage.device.__get__, storages))) > 1:
-            return None
-        parts = () if first.device == "cpu" else tuple(map(storage.data_ptr, storages))
-        nbytes = sum(map(storage.nbytes, storages))
-        extent = Extent(first.device, first.address, nbytes, own=True, parts=parts)
-        members = [*objects, *storages]
-        return Allocation(self.noun, extent, len(objects), members, (storages[0], first))
+            nodes = list(map(self._grad_fn, objects))
+            leaves = compress(objects, map(operator.is_, nodes, repeat(None)))
+            found = [*nodes, *map(self._base, objects), *map(self._grad, leaves)]
+            return [*filter(_is_something, found), *map(self._storage, objects)]
+        except RuntimeError:  # See `grad_fn`.
+            return [child for each in objects for _, child in self.hidden_edges(each)]
+
+    def native_holders_of_each(self, objects: list[Any]) -> Iterable[int]:
+        own, counts = 1 + calibration().tensor, map(sys.modules["torch"]._C.TensorBase._use_count, objects)
+        return [n - own if n > 1 else 0 for n in counts]
 
     def start(self, obj: Any) -> int | None:
         try:
@@ -232,12 +229,28 @@ class TensorReader(Reader):
             return None
 
 
+def _have_attributes(objects: list[Any]) -> bool:
+    """Otherwise the collector sees only their class, and sometimes their `grad_fn` or an empty dict."""
+    others = filter(functools.partial(operator.is_not, type(objects[0])), get_referents(*objects))
+    held = [each for each in others if type(each) is not dict or each]
+    classes = dict(zip(map(id, map(type, held)), map(type, held), strict=True)).values()
+    return not all(map(is_node_class, classes))
+
+
+def is_node_class(cls: type) -> bool:
+    """Whether its instances are autograd nodes."""
+    if safe_access.is_heap_type(cls):
+        return issubclass(cls, sys.modules["torch"]._C._FunctionBase)
+    return {"next_functions", "register_prehook"}.issubset(safe_access.class_vars(cls))
+
+
 class StorageReader(Reader):
     overhead = 100
 
     def __init__(self) -> None:
         self._base = sys.modules["torch"]._C.StorageBase
         self._device = self._base.device.__get__
+        self.can_batch = hasattr(sys.modules["torch"]._C, "_storage_Use_Count")
 
     def native_holders(self, obj: Any, hidden_edges_in: int) -> int:
         core = sys.modules["torch"]._C
@@ -264,6 +277,48 @@ class StorageReader(Reader):
     def start(self, obj: Any) -> int | None:
         extent = self.extent(obj)
         return extent.address if extent else None
+
+    def batchable(self, objects: list[Any], bases: Container[int] | None) -> list[Any]:
+        """Those that are small, and have their own memory."""
+        base = self._base
+        objects = list(filterfalse(base._get_filename, filter(base.resizable, objects)))
+        if max(map(base.nbytes, objects), default=0) >= SMALL:
+            objects = [each for each in objects if base.nbytes(each) < SMALL]
+        return [each for each in objects if id(each) not in parked.marks] if parked.marks else objects
+
+    def native_holders_of_each(self, objects: list[Any]) -> Iterable[int]:
+        own, count_of = 1 + calibration().storage, sys.modules["torch"]._C._storage_Use_Count
+        return [n - own if n > 1 else 0 for n in map(count_of, map(self._base._cdata.__get__, objects))]
+
+    def memory_of(self, objects: list[Any]) -> Iterator[Allocation]:
+        objects = list(filter(self._base.nbytes, objects))
+        devices = list(map(self._device, objects))
+        for device in dict.fromkeys(devices):
+            here = list(compress(objects, map(device.__eq__, devices)))
+            if first := self.extent(here[0]):
+                parts = () if first.device == "cpu" else tuple(map(self._base.data_ptr, here))
+                nbytes = sum(map(self._base.nbytes, here))
+                extent = Extent(first.device, first.address, nbytes, own=True, parts=parts)
+                yield Allocation(self.noun, extent, len(here), (here[0], first))
+
+
+def results_in(batch: Batch) -> list[Any]:
+    """The members that have an autograd graph."""
+    is_tensor = map(operator.is_, map(type, batch.members), repeat(sys.modules["torch"].Tensor))
+    return list(filterfalse(_getter("is_leaf"), compress(batch.members, is_tensor)))
+
+
+def shown_by_device(obj: Any) -> Counter[str]:
+    """The size that a copy would have, of a tensor or of the results in a batch."""
+    if type(obj) is not Batch:
+        return Counter({device_name(field(obj, "device")): shown_bytes(obj)})
+    results, found = results_in(obj), Counter[str]()
+    devices = list(map(_getter("device"), results))
+    for device in set(devices):
+        found[device_name(device)] += sum(
+            map(_getter("nbytes"), compress(results, map(device.__eq__, devices)))
+        )
+    return found
 
 
 def can_swap(tensor: Any) -> bool:
