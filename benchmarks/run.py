@@ -1,12 +1,13 @@
 """Measures nbmem beside its peers in real kernels, and prints ratios. See docs/performance.md.
 
-python benchmarks/run.py [reports] [cells] [loops] [load] [scale] [history] [parking]
+python benchmarks/run.py [reports] [scale] [cells] [loops] [load] [history] [parking]
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import statistics
 import sys
 import tempfile
@@ -14,21 +15,22 @@ import textwrap
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+os.environ.setdefault("NBMEM_TEST_TIMEOUT", "900")  # The largest heaps take minutes.
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.gpu import has_real_gpu, simulated_environment
 from support.kernel import Kernel
 
 BERT = """
 import torch, transformers
-model = transformers.BertModel(transformers.BertConfig())
+model = transformers.BertModel(transformers.BertConfig(**vars().get("config", {})))
 optimizer = torch.optim.Adam(model.parameters())
 model(torch.ones(1, 8, dtype=torch.long)).pooler_output.sum().backward()
 optimizer.step()
 """
 TOOLS = """
-import contextlib, gc, io, re, statistics, time, warnings
+import contextlib, gc, io, re, signal, statistics, time, warnings
 import nbmem, torch
 warnings.simplefilter("ignore")
 
@@ -38,7 +40,22 @@ def timed(work):
     return time.perf_counter() - start
 
 def median(work):
-    return statistics.median(timed(work) for _ in range(5))
+    seconds = [timed(work)]
+    while len(seconds) < 7 and sum(seconds) < 15:
+        seconds.append(timed(work))
+    return statistics.median(seconds)
+
+def within(limit, work):
+    "The seconds that it takes, or None if it is stopped at the limit."
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(limit)
+    try:
+        return timed(work)
+    except KeyboardInterrupt:
+        return None
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
 
 def folk():
     [o for o in gc.get_objects() if torch.is_tensor(o)]
@@ -52,6 +69,10 @@ def one_path():
     import objgraph
     objgraph.find_backref_chain(next(model.parameters()), objgraph.is_proper_module)
 
+def asizeof():
+    from pympler.asizeof import asizeof
+    asizeof(model, optimizer, globals().get("rows"))
+
 def extra_mib(work):
     def read(name):
         return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
@@ -61,13 +82,58 @@ def extra_mib(work):
     before = read("VmRSS")
     work()
     return read("VmHWM") - before
+
+def seconds_and_mib(work):
+    seconds = []
+    extra = extra_mib(lambda: seconds.append(timed(work)))
+    return seconds[0], extra
 """
-HEAPS = {  # what is added to BERT-base with Adam's state, and the target in folk scans
-    "BERT and Adam": ("", 1.0),
-    "and 5 million small lists": ("rows = [[n] for n in range(5_000_000)]", 1.0),
-    "and 100,000 small tensors": ("rows = [torch.ones(4) for _ in range(100_000)]", 3.0),
-    "and a buffer that a library holds": ("import logging; logging.cache = [{'x': torch.ones(2**24)}]", 6.0),
+
+
+class Heap(NamedTuple):
+    """What is added to BERT and Adam. The targets are in folk scans and in MiB."""
+
+    template: str
+    count: int = 0
+    scans: float | None = None
+    first_scans: float | None = None
+    mib: float | None = None
+
+    def code(self, factor: int) -> str:
+        return self.template.format(count=self.count * factor)
+
+
+FIGURES = """
+import numpy
+from matplotlib.figure import Figure
+rows = [Figure() for _ in range({count})]
+for figure in rows:
+    for axes in figure.subplots(10, 10).flat:
+        axes.imshow(numpy.ones((28, 28)))
+    figure.draw_without_rendering()
+"""
+LOSSES = """
+net, x = torch.nn.Linear(8, 1), torch.ones(4, 8)
+rows = [torch.nn.functional.mse_loss(net(x), torch.ones(4, 1)) for _ in range({count})]
+"""
+TENSORS = "rows = [torch.ones(4) for _ in range({count})]"
+HEAPS = {
+    "Nothing": Heap("pass", scans=1, first_scans=2),
+    "A 10 by 10 grid of images": Heap(FIGURES, 1, scans=2, mib=64),
+    "60,000 losses": Heap(LOSSES, 60_000, scans=5, mib=64),
+    "A graph of 1,000,000 nodes": Heap(
+        "rows = sum([torch.ones(1, requires_grad=True)] * {count})", 10**6, mib=128
+    ),
+    "100,000 small tensors": Heap(TENSORS, 100_000, scans=3),
+    "5,000,000 small lists": Heap("rows = [[n] for n in range({count})]", 5_000_000, scans=1),
+    "A buffer that a library holds": Heap(
+        "import logging; logging.x = [[torch.ones({count})]]", 2**24, scans=6
+    ),
 }
+# This has ten times BERT's tensors, and not ten times its bytes.
+DEEP_BERT = "config = dict(num_hidden_layers=120, hidden_size=240, intermediate_size=960)"
+PEERS = {"pytorch_memlab": "memlab", "objgraph": "one_path", "pympler": "asizeof"}
+PEER_SECONDS = 20
 FORWARD = "model(torch.ones(1, 8, dtype=torch.long)).pooler_output.sum()"
 CELLS = {  # what comes first, and the cell
     "reads BERT and Adam": ("import numpy, time", "model.training, optimizer.defaults"),
@@ -82,8 +148,8 @@ CELLS = {  # what comes first, and the cell
         "import logging; del rows",
         "logging.x = torch.ones(2**22), vars(logging).get('x')",
     ),
-    "adds to 5 million lists": (HEAPS["and 5 million small lists"][0], "rows.append(torch.ones(2**21))"),
-    "adds to 100,000 tensors": (HEAPS["and 100,000 small tensors"][0], "rows.append(torch.ones(2**21))"),
+    "adds to 5 million lists": (HEAPS["5,000,000 small lists"].code(1), "rows.append(torch.ones(2**21))"),
+    "adds to 100,000 tensors": (HEAPS["100,000 small tensors"].code(1), "rows.append(torch.ones(2**21))"),
     "follows a million freed tensors": (
         "rows = [torch.ones(4) for _ in range(10**6)]; rows = []",
         "new = torch.ones(4)",
@@ -158,24 +224,55 @@ def kernels(setups: dict[str, str], common: str) -> Iterator[dict[str, Kernel]]:
         yield {name: stack.enter_context(kernel_with(setup, common)) for name, setup in setups.items()}
 
 
-def reports() -> None:
-    for name, (addition, target) in HEAPS.items():
-        with kernel_with("%load_ext nbmem", TOOLS, BERT, addition or "pass") as kernel:
-            first, extra = kernel.value(
-                "(lambda box: [extra_mib(lambda: box.append(timed(nbmem.report))), *box][::-1])([])"
-            )
-            folk, own = kernel.value("[median(folk), median(nbmem.report)]")
-            beside = {"first report": f"{first / folk:.1f}x"}
-            for peer, module, work in (
-                ("pytorch_memlab", "pytorch_memlab", "memlab"),
-                ("objgraph", "objgraph", "one_path"),
-            ):
-                if has(module):
-                    beside[peer] = f"{kernel.value(f'timed({work}) and timed({work})') / folk:.1f}x"
-            row(
-                f"Report: {name}", own / folk, "x", target, **beside, **{"folk scan": f"{folk * 1000:.0f} ms"}
-            )
-            row("  extra memory", extra * 1.048576, " MB", 100)
+def reports(factor: int = 1) -> None:
+    for name, heap in HEAPS.items():
+        config = DEEP_BERT if factor > 1 and not heap.count else "pass"
+        with kernel_with(
+            "%load_ext nbmem", TOOLS, config, BERT, heap.code(factor), "gc.collect();"
+        ) as kernel:
+            first, extra = kernel.value("seconds_and_mib(lambda: globals().update(made=nbmem.report()))")
+            folk, later, is_partial = kernel.value("median(folk), median(nbmem.report), made.partial")
+            beside = {"report": f"{later:.2f} s{', partial' * is_partial}", "folk scan": f"{folk:.2f} s"}
+            for peer, work in PEERS.items():
+                if has(peer):
+                    took = kernel.value(f"within({PEER_SECONDS}, {work}) if __import__({peer!r}) else 0")
+                    beside[peer] = f"{took / folk:.1f}x" if took else f"over {PEER_SECONDS / folk:.0f}x"
+        targets = (heap.scans, heap.first_scans, heap.mib) if factor == 1 else (None, None, None)
+        row(
+            f"Report beside BERT: {name}{f', times {factor}' * (factor > 1)}",
+            later / folk,
+            "x",
+            targets[0],
+            **beside,
+        )
+        row("  the first in a process", first / folk, "x", targets[1])
+        row("  its extra memory", extra, " MiB", targets[2])
+    cleanup(factor)
+
+
+def cleanup(factor: int) -> None:
+    """The first look in a process also makes an object for each tensor's storage."""
+    count, make = 1_000_000 * factor, "t = torch.ones(2**20)"
+    with kernel_with("%load_ext nbmem", TOOLS, TENSORS.format(count=count), make) as kernel:
+        _, first_mib = kernel.value("seconds_and_mib(lambda: nbmem.cleanup('t'))")
+        kernel.run(make)
+        report = kernel.value("timed(nbmem.report)")
+        seconds, extra = kernel.value("seconds_and_mib(lambda: nbmem.cleanup('t'))")
+    targets = (2, 64) if factor == 1 else (None, None)
+    row(
+        f"%memclean t beside {count:,} tensors, in reports",
+        seconds / report,
+        "x",
+        targets[0],
+        report=f"{report:.1f} s",
+    )
+    row("  its extra memory", extra, " MiB", targets[1])
+    row("  as the first look in a process", first_mib, " MiB", targets[1])
+
+
+def scale() -> None:
+    """The same at ten times the size, which takes 12 GiB of RAM."""
+    reports(10)
 
 
 def cells() -> None:
@@ -255,27 +352,6 @@ def load() -> None:
     )
 
 
-def scale() -> None:
-    for name, heap in (
-        ("tensors", "[torch.ones(4) for _ in range({})]"),
-        ("autograd nodes in a chain", "sum([torch.ones(1, requires_grad=True)] * {})"),
-    ):
-        figures: list[Any] = []
-        for count in (100_000, 1_000_000):
-            with kernel_with("%load_ext nbmem", TOOLS, f"rows = {heap.format(count)}") as kernel:
-                kernel.run("extra = extra_mib(lambda: globals().update(partial=nbmem.report().partial))")
-                figures.append(kernel.value("[timed(nbmem.report), extra, partial]"))
-        (small, small_mib, _), (large, large_mib, is_partial) = figures
-        memory = f"{small_mib:.0f} and {large_mib:.0f} MiB{', partial' if is_partial else ''}"
-        row(
-            f"Report: 1,000,000 {name} / 100,000",
-            large / small,
-            "x",
-            times=f"{small:.1f} and {large:.1f} s",
-            memory=memory,
-        )
-
-
 def history() -> None:
     with kernels({"plain": "pass", "nbmem": "%load_ext nbmem"}, "import numpy") as started:
         runs = {name: (kernel, "x = numpy.ones(8)") for name, kernel in started.items()}
@@ -306,7 +382,7 @@ def parking() -> None:
 
 
 SECTIONS: dict[str, Callable[[], None]] = {
-    each.__name__: each for each in (reports, cells, loops, load, scale, history, parking)
+    each.__name__: each for each in (reports, scale, cells, loops, load, history, parking)
 }
 
 if __name__ == "__main__":

@@ -216,6 +216,13 @@ class History(Unwalked):
                 found[dropped.value.serials] = dropped
         return sorted(found.values(), key=lambda each: -each.value.nbytes)
 
+    def ids_of_dropped(self) -> set[int]:
+        """Those of what the dropped names had, and of its buffers. Some may be other objects' by now."""
+        serials = set[int]().union(*(each.value.serials for each in self.dropped_names))
+        stamps = list(self.births.stamps.items()) if serials else []
+        buffers = (key for key, stamp in stamps if stamp.birth.serial in serials)
+        return {*(each.value.identity for each in self.dropped_names), *buffers}
+
     def is_long_ago(self, cell: int | None) -> bool:
         """Whether `IDLE_CELLS` cells have done some work since then."""
         return len(self.latest_work) == IDLE_CELLS and self.latest_work[0] > (cell or 0)

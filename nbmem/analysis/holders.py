@@ -206,9 +206,12 @@ def main_cell(spans: Counter[Span]) -> int | None:
 
 
 def made_in(spans: Iterable[Span]) -> str:
+    spans = list(spans)
     cells = {cell for span in spans for cell in span if cell is not None}
     if not cells:
         return ""
+    if all(first is None for first, _ in spans):  # It may be from before nbmem was loaded.
+        return f"up to {max(cells)}"
     return str(min(cells)) if len(cells) == 1 else f"{min(cells)}-{max(cells)}"
 
 

@@ -134,10 +134,8 @@ def walk_forward(
         add_batch=batches.add_batch if purpose.batches else None,
         most_graph_nodes=math.inf if purpose.by_layer else thresholds.NUMBERED_GRAPH_NODES,
         is_opaque=libraries.is_opaque,
-        singled_out={
-            *(each.value.identity for each in history.dropped_names),
-            *map(id, purpose.subject or ()),
-        },
+        singled_out=history.ids_of_dropped() if purpose.batches else (),
+        subject=id(purpose.subject[0]) if purpose.subject else None,
     )
     walk = Walk(policy, nbytes / BYTES_PER_REFERENCE)
     walk.batches_items = walk.batches_parts = purpose.batches and not purpose.saves

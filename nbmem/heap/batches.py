@@ -77,7 +77,6 @@ class _Candidate:
         self._graph_nodes: list[Any] = []
         self._met: set[int] = set()
         self._others: dict[int, Any] = {}  # what it has met that is no member, by id
-        self._shared: set[int] = set()  # those that would be members, but for another holder
 
     def explore(self) -> bool:
         """Find all that could be a member. Returns False if there can be no batch."""
@@ -156,17 +155,16 @@ class _Candidate:
     def drop_shared(self) -> None:
         """A member with a holder that was not met cannot be one, and neither can all that it leads to."""
         shared, parts = self._with_other_holders(), (self.values, self.graph)
-        members = [_by_id(part.all_members()) if shared else {} for part in parts]
+        members = {part: _by_id(part.all_members()) for part in parts if shared}
         while shared:
             level, shared = shared, set()
-            for part, by_id in zip(parts, members, strict=True):
+            for part, by_id in members.items():
                 dropped = {key: by_id.pop(key) for key in by_id.keys() & level}
                 self._others.update(dropped)
-                self._shared.update(dropped)
                 held = Counter(map(id, self._children(list(dropped.values()))))
                 part.references.subtract(held)
                 shared.update(held)
-        for part, by_id in zip(parts, members, strict=True) if self._shared else ():
+        for part, by_id in members.items():
             part.members = self._by_kind(list(by_id.values()))
         self.values.references.subtract(map(id, self._parents_others()))
 
@@ -205,11 +203,13 @@ class _Candidate:
 
     def _is_minor(self, key: int) -> bool:
         walk, obj = self._walk, self._others[key]
-        if key in walk.policy.singled_out:
+        if key == walk.policy.subject:
             return False
         if (node := walk.index.get(key)) is None:
-            is_data = key in self._shared and walk.kind_of(type(obj)).can_batch
-            return is_data or key in walk.boundaries or safe_access.is_a(obj, type)
+            kind = walk.kind_of(type(obj))
+            if kind.can_batch:
+                return bool(kind.batchable([obj], walk.index)) and kind.shown_bytes(obj) < SMALL
+            return key in walk.boundaries or safe_access.is_a(obj, type)
         if sum(walk.extents[n].nbytes for n in reach([node], walk.kids) if n in walk.extents) < SMALL:
             return True
         # A tensor or an array that has a name of its own needs no other path.

@@ -54,6 +54,7 @@ class Policy:
     most_graph_nodes: float = math.inf  # Once it has numbered this many, it batches the rest of each graph.
     is_opaque: Callable[[type], bool] = lambda cls: False  # These are never batched...
     singled_out: Collection[int] = ()  # ...and nor are the objects with these ids.
+    subject: int | None = None  # the id of an object whose whole path is wanted
     samples_instances: bool = False  # whether a huge container of simple instances counts as plain data
     known: Mapping[int, Sequence[Allocation]] = field(default_factory=dict)  # by the id of what holds them
     ignores_empty: bool = False  # whether it skips empty containers, of which each torch module has a dozen

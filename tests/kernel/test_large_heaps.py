@@ -3,7 +3,7 @@
 import pytest
 
 from support import needs_linux
-from support.kernel import MIB
+from support.kernel import MIB, Kernel
 from support.limits import LimitedKernel
 
 HOLDERS = "{h.name: [h.retained, h.reachable] for h in %s.holders if h.name in ('rows', 'other')}"
@@ -51,7 +51,6 @@ def test_past_its_budget_a_walk_is_partial_and_removes_only_what_is_named(notebo
 )
 def test_a_batch_has_the_size_of_its_members(notebook, twist):
     notebook.run(f"rows = [(torch.ones(64), {{'a': np.ones(32), 'n': n}}) for n in range(3000)]; {twist}")
-    # `%%memtrack` and a cleanup walk every tensor, as a snapshot does by default.
     notebook.run("""
         from nbmem import reports
         from nbmem.analysis.scan import Purpose
@@ -60,8 +59,10 @@ def test_a_batch_has_the_size_of_its_members(notebook, twist):
             with session.snapshot(Purpose(**purpose)) as snapshot:
                 return question(snapshot)
     """)
-    assert notebook.value(HOLDERS % "nbmem.report()") == notebook.value(HOLDERS % "ask(reports.report)")
-    assert notebook.value("ask(lambda snapshot: len(snapshot.heap.buffers), batches=True)") < 3000
+    assert notebook.value(HOLDERS % "nbmem.report()") == notebook.value(
+        HOLDERS % "ask(reports.report, batches=False)"
+    )
+    assert notebook.value("ask(lambda snapshot: len(snapshot.heap.buffers))") < 3000
 
 
 @pytest.mark.parametrize("needle", ["mib(8)", "np.ones(2**20)"])
@@ -155,6 +156,78 @@ def test_a_cleanup_works_past_the_line_that_the_user_set(notebook):
     outcome = notebook.run("%memguard 100MiB\n%memclean data --no-undo", raises=None)
     notebook.run("%memguard on")
     assert "Freed 8.0 MiB" in outcome.text
+
+
+def test_a_slow_walk_finds_as_much_as_a_quick_one(notebook, budget):
+    notebook.run("""
+        import itertools, time
+        from nbmem.heap import cancelled_if
+        rows = [torch.ones(4)[1:] for _ in range(200)]
+        def stall(calls=itertools.count()):
+            time.sleep(1 if next(calls) == 0 else 0)
+    """)
+    budget("walk_seconds = 0.5")
+    notebook.run("with cancelled_if(stall): result = nbmem.report()")
+    assert notebook.value("result.partial") is False
+
+
+def test_deleted_items_are_found_among_many(notebook):
+    notebook.cells(
+        "few = [torch.ones(2**10) for _ in range(300)]", "rows = [torch.ones(4) for _ in range(3000)]"
+    )
+    notebook.cells("rows[1500:1500] = few", "del few")
+    assert notebook.run("%memwhy few").text.startswith("`few` (1.2 MiB of RAM) is held by `rows`.")
+
+
+@needs_linux
+def test_many_nodes_are_named_as_what_takes_the_ram(notebook):
+    notebook.run("total = sum([torch.ones(1, requires_grad=True)] * 200_000)")
+    (note,) = [each for each in notebook.report()["notes"] if "autograd nodes in `total`" in each]
+    measured = notebook.run("""
+        import ctypes, psutil
+        def level():
+            ctypes.CDLL(None).malloc_trim(0)
+            return psutil.Process().memory_info().rss / 2**20
+        before = level()
+        del total
+        print(before - level())
+    """)
+    assert float(note.split()[1]) == pytest.approx(float(measured.stdout), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "rows = list(itertools.accumulate([weight] * N))",
+        "rows = list(itertools.accumulate([weight] * N))[::-1]",
+        "rows = torch.stack(list(itertools.accumulate([weight] * N)))",
+        "rows = sum([weight * 2 for _ in range(N)])",
+        "rows = functools.reduce(lambda two, _: (two[1] - two[0], two[0] + two[1]), range(N), [weight] * 2)",
+    ],
+)
+def test_a_deep_graph_of_any_shape_can_be_freed_after_a_report(notebook, graph):
+    notebook.run("import functools, itertools; N, weight = 45_000, torch.zeros(1, requires_grad=True)")
+    notebook.cells(graph, "nbmem.report();", "watch = weakref.ref(weight.untyped_storage())")
+    # A list lets go of its last item first, so it is freed both ways round.
+    notebook.run("if type(rows) is list: rows.reverse()\ndel rows, weight")
+    assert notebook.value("watch() is None")
+
+
+@needs_linux
+@pytest.mark.parametrize(("in_library", "searches"), [(0, 0), (48, 1)])
+def test_the_first_search_for_arrays_is_made_only_if_ram_is_unexplained(in_library, searches):
+    with Kernel() as kernel:
+        kernel.cells("%load_ext nbmem", "import json, nbmem, numpy as np")
+        kernel.run(f"""
+            from nbmem.heap import gc_queries
+            calls, search = [], gc_queries.untracked
+            gc_queries.untracked = lambda *args, **kwargs: calls.append(1) or search(*args, **kwargs)
+            data, json.kept = np.ones(512 * 2**17), np.ones({in_library} * 2**17)
+        """)
+        holders = kernel.value("[h.name for h in nbmem.report().holders]")
+        assert (kernel.value("len(calls)"), "json.kept" in holders) == (searches, bool(in_library))
+        kernel.run("json.later = np.ones(8 * 2**17)")
+        assert "json.later" in kernel.value("[h.name for h in nbmem.report().holders]")
 
 
 def test_a_buffer_in_a_parse_tree_still_has_its_holder(notebook):

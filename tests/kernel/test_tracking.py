@@ -55,6 +55,12 @@ def test_too_much_to_walk_gets_the_cells_that_touched_it(notebook):
     }
 
 
+def test_what_may_be_older_than_tracking_is_not_given_a_cell():
+    from nbmem.analysis.holders import made_in
+
+    assert [made_in([span]) for span in ((None, 7), (7, 7), (None, None))] == ["up to 7", "7", ""]
+
+
 def test_part_of_what_was_too_much_to_walk_is_not_taken_for_new(notebook):
     made, _, _ = notebook.cells("rows = [torch.ones(8) for _ in range(20_000)]", "pass", "rows = rows[:50]")
     (dates,) = notebook.value("[h._made_in for h in nbmem.report().holders if h.name == 'rows']")

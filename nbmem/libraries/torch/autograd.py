@@ -283,7 +283,7 @@ def _cut_into_segments(nodes: list[Any], may_be_deep: Callable[[Any], bool]) -> 
     for start in range(0, len(nodes), _SEGMENT):
         here: dict[Any, frozenset[Any]] = {}
         for node in nodes[start : start + _SEGMENT]:
-            highest, found = 0, _NO_NODES
+            highest, found, outside = 0, _NO_NODES, []
             for kid, _ in node.next_functions:
                 if kid in here:
                     inner.add(kid)
@@ -292,10 +292,12 @@ def _cut_into_segments(nodes: list[Any], may_be_deep: Callable[[Any], bool]) -> 
                 if (below := height.get(kid)) is None:
                     below = height[kid] = _SEGMENT if may_be_deep(kid) else 0
                 if below >= _SEGMENT:
-                    entries.add(kid)
-                    found = found | {kid}
+                    outside.append(kid)
                 elif below > highest:
                     highest = below
+            if outside:
+                entries.update(outside)
+                found = found.union(outside)
             if found:
                 here[node], height[node] = found, _SEGMENT
             else:
