@@ -40,7 +40,9 @@ class Nbmem(Configurable):
     threshold = Size(MIB, help="Findings and changes smaller than this are not shown.").tag(config=True)
     undo_limit = Size(64 * GIB, help="The most disk space that saved copies may take.").tag(config=True)
     undo_folder = Unicode("", help="Where saved copies go. Default: your cache folder.").tag(config=True)
-    walk_seconds = Float(60, min=0, help="About the longest that a walk may take.").tag(config=True)
+    walk_seconds = Float(60, min=0, help="About the longest that a walk may take on an idle machine.").tag(
+        config=True
+    )
     walk_memory = Size(2 * GIB, help="About the most memory that a walk may take.").tag(config=True)
     guard = GuardSetting("on", help="'on', 'off', or a limit of your own for RAM.").tag(config=True)
     guard_is_hard = Bool(False, help="Also refuse any one allocation that passes the limit.").tag(config=True)

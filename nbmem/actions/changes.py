@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any
 
 from nbmem.actions import (
@@ -25,7 +25,7 @@ from nbmem.actions import (
 from nbmem.actions.code import Lines
 from nbmem.analysis import Snapshot
 from nbmem.heap import LEFTOVER, Allocation, Batch, Cut, Kind, Root, safe_access
-from nbmem.heap.slots import MISSING, Slot
+from nbmem.heap.slots import MISSING, Slot, key_step
 from nbmem.libraries import Copier
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import pandas as tables
@@ -241,17 +241,30 @@ def _detach_batch(snapshot: Snapshot, node: int, copy_values: bool, then: Callab
 
     def lines() -> Lines:
         container, places = snapshot.objects[batch.parent], batch.places or range(0)
-        items = container[places.start : places.stop] if type(container) is list else [None]
-        if not all(map(operator.is_, map(type, items), repeat(sys.modules["torch"].Tensor))):
-            return None
-        place = code.items(snapshot, batch.parent, places)
-        return None if place is None else [f"{place} = {place}.detach(){'.clone()' * copy_values}"]
+        items = container[places.start : places.stop] if type(container) is list else []
+        steps, place = _steps_to_results(items, batch), code.items(snapshot, batch.parent, places)
+        calls = ".detach()" + ".clone()" * copy_values
+        return [f"{place}{step} = {place}{step}{calls}" for step in steps] if steps and place else None
 
     kids = (
         kid for kid in heap.kids[node] if kid in snapshot.graph_nodes or (copy_values and kid in heap.buffers)
     )
     allocates = dict(tensors.shown_by_device(batch)) if copy_values else {}
     return Change(Cut.of_edges((node, kid) for kid in kids), apply, [], allocates, GRAPHS, lines)
+
+
+def _steps_to_results(items: list[Any], batch: Batch) -> list[str]:
+    """The steps from each item to its results, if the items are all tensors, or dicts that are alike."""
+    tensor = sys.modules["torch"].Tensor
+    if items and all(type(each) is tensor for each in items):
+        return [""]
+    if not items or not all(type(each) is dict for each in items):
+        return []
+    results = set(map(id, tensors.results_in(batch)))
+    keys = [key for key, value in items[0].items() if type(key) is str and id(value) in results]
+    values = [each.get(key) for each in items for key in keys]
+    is_alike = all(type(each) is tensor for each in values) and results.issubset(map(id, values))
+    return [key_step(key) for key in keys] if is_alike else []
 
 
 def free_graph(snapshot: Snapshot, node: int, is_spent: bool) -> Change | None:

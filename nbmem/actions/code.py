@@ -23,6 +23,7 @@ NBMEM = "import nbmem; nbmem.cleanup"  # It starts the code for what no plain Py
 _MARKED = re.compile("\0(\\d+):(.*?)\1")  # an index, with its position in the path
 _RANGE = re.compile(r"(\d+)\.\.(\d+)")  # the index of a line for many items
 _LEAST_IN_A_LOOP = 3
+_SHORT_RUN = 5
 LONGEST_LINE = 100
 
 
@@ -168,12 +169,22 @@ def _with_loops(lines: list[str], index: str) -> list[str]:
             continue
         values = f"[{', '.join(keys)}]"
         if all(map(str.isdecimal, keys)):
-            numbers = sorted(map(int, keys))
-            start = f"{numbers[0]}, " if numbers[0] else ""
-            is_range = numbers[-1] - numbers[0] == len(numbers) - 1
-            values = f"range({start}{numbers[-1] + 1})" if is_range else str(numbers)
+            values = _as_ranges(sorted(map(int, keys)))
         statements.append(f"for {index} in {values}: " + template.replace("\0", index))
     return statements
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    """Such as `range(5)` or `[0, *range(7, 90)]`."""
+    runs = [
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ]
+    ranges = [f"range({f'{run[0]}, ' if run[0] else ''}{run[-1] + 1})" for run in runs]
+    if len(runs) == 1:
+        return ranges[0]
+    pairs = zip(runs, ranges, strict=True)
+    return f"[{', '.join(f'*{text}' if len(run) > _SHORT_RUN else str(run)[1:-1] for run, text in pairs)}]"
 
 
 def _each_key(key: str) -> Iterable[str]:

@@ -122,10 +122,8 @@ def detach(snapshot: Snapshot, node: int) -> Change | None:
     tensor, heap = snapshot.objects[node], snapshot.heap
     if node in heap.batches:
         own = heap.buffers.keys() & heap.kids[node]
-        # Its memory goes only if every buffer is a result's, and so gets copied.
-        can_copy = heap.count(own) == len(tensors.results_in(tensor)) and snapshot.storages.isdisjoint(
-            heap.kids[node]
-        )
+        # Its memory goes only if its members are just the results and a storage for each.
+        can_copy = heap.count(own) == len(tensors.results_in(tensor)) == len(tensor.members) / 2
     else:
         own, can_copy = snapshot.buffers_of([node]), tensors.is_strided(tensor)
     is_slice = can_copy and tensors.shown_by_device(tensor).total() <= thresholds.SLICE_SHARE * heap.size(own)

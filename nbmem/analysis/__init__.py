@@ -20,10 +20,11 @@ from nbmem.analysis.scan import Purpose, Scope, record_births, walk_forward
 from nbmem.devices import Ledger, host
 from nbmem.devices import registry as backends
 from nbmem.devices.host.limits import Ram
-from nbmem.heap import LEFTOVER, USER, Allocation, Cut, Kind, Owner, names, safe_access
+from nbmem.heap import LEFTOVER, USER, Allocation, Cut, Kind, Owner, batches, names, safe_access
 from nbmem.heap.backward import BackwardWalk
 from nbmem.heap.graph import Heap
 from nbmem.heap.paths import Paths
+from nbmem.heap.walk import Walk
 from nbmem.history import DroppedName, History, NameHistory
 from nbmem.libraries import numpy as arrays
 from nbmem.libraries import registry as libraries
@@ -41,13 +42,12 @@ class Snapshot:
         self.scope, self.history, self.settings, self.ram = scope, history, settings, ram
         self.purpose = purpose
         self.threshold: int = settings.threshold
-        walk, self.subject = walk_forward(scope, history, settings, ram.left(), purpose)
-        backward = BackwardWalk(walk, scope.namespaces(), [id(scope.caller)])
-        pinned = backward.explain(thresholds.WORTH_EXPLAINING, self.subject)
-        self.lenders = backward.lenders  # from a node to the node whose memory it borrows
-        extents = {node: extent for node, extent in walk.extents.items() if node not in self.lenders}
-        readable = tensors.loaded_torch() is not None and tensors.calibration().malloc_is_readable
-        self.heap = Heap(walk, host.resolve(extents, readable), pinned, self.subject)
+        walk = self._walk(purpose)
+        # Batches keep too little of a graph to tell about these, which are rare.
+        if purpose.batches_graphs and (self.heap.has_doubtful_loop() or batches.graphs_hide_something(walk)):
+            subject = None if self.subject is None else [walk.objects[self.subject]]
+            del walk, self.heap
+            walk = self._walk(purpose._replace(batches_graphs=False, subject=subject))
         self.objects, imported = self.heap.objects, libraries.imported()
         self.paths = Paths(
             self.heap, [each.path_cost for each in imported], [each.shorten_path for each in imported]
@@ -72,6 +72,18 @@ class Snapshot:
         self.user_mask = self.heap.mask_of(*USER)
         self.user_nodes = {root.node for root in self.heap.roots if root.owner.kind in USER}
         self._leftovers = self.heap.cut_of(owner for owner in self.heap.owners if owner.kind in LEFTOVER)
+
+    def _walk(self, purpose: Purpose) -> Walk:
+        """Forwards and backwards. It sets `heap`, `subject` and `lenders`."""
+        scope = self.scope
+        walk, self.subject = walk_forward(scope, self.history, self.settings, self.ram.left(), purpose)
+        backward = BackwardWalk(walk, scope.namespaces(), [id(scope.caller)])
+        pinned = backward.explain(thresholds.WORTH_EXPLAINING, self.subject)
+        self.lenders = backward.lenders  # from a node to the node whose memory it borrows
+        extents = {node: extent for node, extent in walk.extents.items() if node not in self.lenders}
+        readable = tensors.loaded_torch() is not None and tensors.calibration().malloc_is_readable
+        self.heap = Heap(walk, host.resolve(extents, readable), pinned, self.subject)
+        return walk
 
     def close(self) -> None:
         """Let go of every object, even though a variable or a traceback may still have the snapshot."""

@@ -117,6 +117,8 @@ def _rows(
 
     native = heap.mask_of(Kind.NATIVE)
     hidden_graphs = set() if autograd.can_read_saved_tensors() else set(heap.owners_of(snapshot.graph_nodes))
+    # What shares one node of a batched graph is taken to share it all, so these may free more.
+    hidden_graphs.update(heap.owners_of(n for _, n in heap.inexact_edges if n in snapshot.graph_nodes))
     tallies: dict[tuple[Owner, str], _Tally] = defaultdict(_Tally)
     for (mask, device), part in by_mask.items():
         for owner in listed_under(mask):

@@ -114,7 +114,8 @@ class Purpose(NamedTuple):
     """What a snapshot is for, which decides how it walks."""
 
     batches: bool = True  # Parking needs a node for each tensor.
-    dates_each: bool = False  # `%%memtrack` needs the cell of each tensor, but not of each part of a plot.
+    batches_items: bool = True  # `%%memtrack` needs the cell of each, but not of each part of a plot.
+    batches_graphs: bool = True
     by_layer: bool = False  # A table of layers needs every node of a graph, however deep.
     to_remove: Collection[str] | None = None  # A cleanup walks these roots first...
     saves: bool = True  # ...and gives each of their objects a node if it is to save them.
@@ -132,20 +133,21 @@ def walk_forward(
     policy = scope.policy(
         is_cleanup,
         add_batch=batches.add_batch if purpose.batches else None,
+        batches_items=purpose.batches and purpose.batches_items,
+        batches_graphs=purpose.batches and purpose.batches_graphs,
         most_graph_nodes=math.inf if purpose.by_layer else thresholds.NUMBERED_GRAPH_NODES,
         is_opaque=libraries.is_opaque,
         singled_out=history.ids_of_dropped() if purpose.batches else (),
         subject=id(purpose.subject[0]) if purpose.subject else None,
     )
     walk = Walk(policy, nbytes / BYTES_PER_REFERENCE)
-    walk.batches_items = walk.batches_parts = purpose.batches and not purpose.saves
     for entry in scope.entries() if purpose.to_remove else ():
         if entry.path in (purpose.to_remove or ()):
             walk.add(entry.slot.read())
     walk.drain(finish=False)  # These get no limit on their time, since saving them will take longer anyway.
+    if purpose.saves:
+        walk.number_what_waits()
     walk.budget = min(walk.budget, settings.walk_seconds * _REFERENCES_PER_SECOND)
-    walk.batches_parts = purpose.batches
-    walk.batches_items = walk.batches_graphs = purpose.batches and not purpose.dates_each
     _add_roots(walk, scope)
     subject = walk.add(purpose.subject.pop(), always=True) if purpose.subject else None
     walk.drain()

@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from nbmem.actions import cut_of
 from nbmem.analysis import Snapshot
 from nbmem.analysis.scan import Purpose
 from nbmem.cleaning.plan import Plan, Target, make_plan, plan_for_undo_leftovers, what_is_left
@@ -77,13 +78,16 @@ def start(
 def _purpose_for_saving(snapshot: Snapshot, plan: Plan) -> Purpose | None:
     """Undo must know of each object whether it dies, so it cannot save what is in a batch."""
     heap, purpose = snapshot.heap, snapshot.purpose
-    affected = plan.dying.union(*plan.cut().edges) if plan.restores else set()
+    # Nor can a batch prove that a backward has run through each of its graphs, and so that nothing is lost.
+    lossless = cut_of(each for each in plan.changes if not each.loses and not each.restores)
+    affected = plan.dying.union(*plan.cut().edges) if plan.restores else set[int]().union(*lossless.edges)
     batches = {n for n, each in heap.batches.items() if not each.is_graph and {n, each.parent} & affected}
     if not batches:
         return None
     above = heap.above(batches)
     paths = {*(purpose.to_remove or ()), *(root.path for root in heap.roots if root.node in above)}
     is_new = paths != set(purpose.to_remove or ()) or not purpose.saves
+    # If walking these roots in full has not helped, the last try has no batches at all.
     return Purpose(batches=is_new, to_remove=paths)
 
 

@@ -26,9 +26,8 @@ from typing import Any, NamedTuple
 
 from nbmem.heap.slots import Slot
 
-SMALL = (
-    2**20
-)  # A buffer of this many bytes is worth a node, a path and a date of its own, so it is never batched.
+# A buffer of this many bytes is worth a node, a path and a date of its own, so it is never batched.
+SMALL = 2**20
 _should_stop: ContextVar[Callable[[], bool] | None] = ContextVar("should_stop", default=None)
 
 
@@ -178,8 +177,10 @@ class Batch:
     parent: int  # the node that it is a part of
     is_graph: bool = False  # It has autograd nodes, and what they have saved.
     places: range | None = None  # where its items are in the parent, if that is a container
-    members: list[Any] = field(default_factory=list)
-    overhead: int = 0  # the sum of their `Reader.overhead`
+    members: list[Any] = field(default_factory=list)  # those that have readers; see `Walk.plain_members`
+    graph_nodes: list[Any] = field(default_factory=list)
+    has_hooks: bool = False  # Its graph has saved something through hooks, which can close a cycle.
+    overhead: int = 0  # the sum of its objects' `Reader.overhead`
     references: Counter[int] = field(default_factory=Counter)  # from the members, by node
 
     @property
@@ -195,7 +196,6 @@ class Reader:
     overhead = 0  # bytes that the library allocates for an object, apart from its data
     has_allocations = False
     is_graph = False  # An autograd node does not tell how many hold it.
-    may_lead_back = False  # Only such an autograd node, or a plain object, can close a cycle through a graph.
     can_batch = False  # If True, the methods that take many objects must be written.
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 The walk sets aside the items of a long container, the parts of an object such as a plot's axes, and the far
 end of a large autograd graph. When all else has its node, `add_batch` follows what was set aside a whole
 level at a time, with built-in iterators. The objects that nothing else holds are the batch's members. Each
-other object gets a node as usual, with an edge from the batch, so the audit and all sizes stay exact.
+other object gets a node as usual, with an edge from the batch, so the audit and buffers' sizes stay exact.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 
 from nbmem.heap import SMALL, Batch, Reader, checkpoint, safe_access
 from nbmem.heap.sampling import size_function
-from nbmem.heap.walk import C_SPEEDUP, CHUNK, CONTAINER, IGNORED, MOST_ITEMS, PLAIN, Waiting, Walk, reach
+from nbmem.heap.walk import C_SPEEDUP, CHUNK, CONTAINER, IGNORED, MOST_ITEMS, PLAIN, Waiting, Walk
 
 _MOST_GRAPH_NODES = 32 * CHUNK  # The rest of the graph goes into further batches.
 _MEMBER_COST = 1 / 3  # in references
@@ -39,20 +39,35 @@ def add_batch(walk: Walk, waiting: Waiting) -> None:
         if candidate.hides_nothing():
             candidate.attach()
             return
-    if candidate.graph.has_code:  # Trying again from each of its nodes would take quadratic time.
-        walk.batches_graphs = False
     walk.add_kids(waiting.parent, waiting.objects)
 
 
 def not_in_batches(walk: Walk, objects: list[Any]) -> list[Any]:
-    """A member is known by gaining a reference when the batches are copied. Their ids would take far more."""
+    """A set of a million tensors' ids would be large. So a member is known by gaining a reference instead."""
     if not walk.batches:
         return objects
-    before = bytes(map(0xFF.__and__, map(sys.getrefcount, objects)))
+
+    def counts() -> bytes:
+        return bytes(map(0xFF.__and__, map(sys.getrefcount, objects)))  # The lowest byte shows a change.
+
+    before = counts()
     copies = [each.members.copy() for each in walk.batches.values()]
-    is_unchanged = bytes(map(operator.eq, before, map(0xFF.__and__, map(sys.getrefcount, objects))))
+    after = counts()
     del copies
-    return list(compress(objects, is_unchanged))
+    found = compress(objects, map(operator.eq, before, after))
+    return [each for each in found if id(each) not in walk.plain_members]
+
+
+def graphs_hide_something(walk: Walk) -> bool:
+    """Whether a batched autograd node has hooks, or a holder in Python. Call it when the walk is finished."""
+    for batch in walk.batches.values():
+        if nodes := batch.graph_nodes:
+            in_native = walk.kind_of(type(nodes[0])).native_holders_of_each(nodes)
+            holders = map(operator.add, list(map(sys.getrefcount, nodes)), in_native)
+            # `Walk.batch_of` is one more holder of nbmem's own.
+            if batch.has_hooks or get_referents(*nodes) or max(holders) > _OWN_REFERENCES + 1:
+                return True
+    return False
 
 
 class _Part:
@@ -81,13 +96,13 @@ class _Candidate:
     def explore(self) -> bool:
         """Find all that could be a member. Returns False if there can be no batch."""
         walk, starts = self._walk, self._follow(self.values, self._waiting.objects)
-        if not starts or not walk.batches_graphs:
+        if not starts or not walk.policy.batches_graphs:
             return starts == []
         reader = walk.kind_of(type(starts[0]))
         self._graph_nodes, ends = reader.connected(starts, walk.index, walk.batch_of, _MOST_GRAPH_NODES)
         self.graph.overhead = reader.overhead * len(self._graph_nodes)
         behind_saved = self._follow(self.graph, self._children(self._graph_nodes))
-        if behind_saved is None or self.graph.has_code:  # A saved tensor's hooks can close a lasting cycle.
+        if behind_saved is None:
             return False
         ends += filterfalse(set(self._graph_nodes).__contains__, behind_saved) if behind_saved else ()
         self.graph.references.update(map(id, ends))
@@ -175,7 +190,7 @@ class _Candidate:
             list(map(operator.add, map(sys.getrefcount, objects), kind.native_holders_of_each(objects)))
             for kind, objects in groups
         ]
-        # Usually none has, and then the totals agree.
+        # Usually none has. Then their holders add up to the references that were met, less those to others.
         to_others = sum(part.references[key] for part in parts for key in self._others)
         met = sum(part.references.total() for part in parts) - to_others
         met += sum(map(self._met.__contains__, map(id, set_aside))) - len(self._parents_others())
@@ -199,21 +214,21 @@ class _Candidate:
             return True
         if self.values.has_code and any(kind.can_batch for kind in self.values.members):
             return False  # Hooks or closures may be what holds these buffers.
-        return all(self._is_minor(key) for key in self._others if self.values.references[key] > 0)
-
-    def _is_minor(self, key: int) -> bool:
-        walk, obj = self._walk, self._others[key]
-        if key == walk.policy.subject:
+        walk, keys = self._walk, {key for key in self._others if self.values.references[key] > 0}
+        data = {key for key in keys if walk.kind_of(type(self._others[key])).can_batch}
+        if walk.policy.subject in keys or not all(map(self._is_small_or_named, data)):
             return False
-        if (node := walk.index.get(key)) is None:
-            kind = walk.kind_of(type(obj))
-            if kind.can_batch:
-                return bool(kind.batchable([obj], walk.index)) and kind.shown_bytes(obj) < SMALL
-            return key in walk.boundaries or safe_access.is_a(obj, type)
-        if sum(walk.extents[n].nbytes for n in reach([node], walk.kids) if n in walk.extents) < SMALL:
-            return True
-        # A tensor or an array that has a name of its own needs no other path.
-        named = [root.node for root in walk.roots if root.node in walk.readers]
+        new = (self._others[key] for key in keys - data - walk.boundaries if key not in walk.index)
+        is_known = all(safe_access.is_a(obj, type) for obj in new)
+        return is_known and _hold_little(walk, [walk.index[key] for key in keys - data if key in walk.index])
+
+    def _is_small_or_named(self, key: int) -> bool:
+        """For a tensor, an array or their memory. One that has a name of its own needs no other path."""
+        walk, obj = self._walk, self._others[key]
+        kind, node = walk.kind_of(type(obj)), walk.index.get(key)
+        if kind.shown_bytes(obj) < SMALL:
+            return node is not None or bool(kind.batchable([obj], walk.index))
+        named = (root.node for root in walk.roots if root.node in walk.readers)
         return any(node == each or node in walk.kids[each] for each in named)
 
     def attach(self) -> None:
@@ -223,10 +238,10 @@ class _Candidate:
             batch = Batch("parts" if places is None else "items", parent, places=places)
             nodes[self.values] = self._add_node(self.values, batch)
             if places is None:
-                walk.sizes_of_parts[parent] = _size(batch.members)
+                walk.sizes_of_parts[parent] = _size(list(self.values.all_members()))
         if self._graph_nodes or self.graph.references:
             batch = Batch("autograd graph", nodes.get(self.values, parent), is_graph=True)
-            batch.members += self._graph_nodes
+            batch.graph_nodes, batch.has_hooks = self._graph_nodes, self.graph.has_code
             nodes[self.graph] = self._add_node(self.graph, batch)
             walk.batch_of.update(zip(self._graph_nodes, repeat(nodes[self.graph])))
         if len(nodes) == 2 and not self.graph.references.keys().isdisjoint(
@@ -242,10 +257,13 @@ class _Candidate:
         walk = self._walk
         node = walk.add_finished([batch.parent], batch)
         walk.batches[node] = batch
-        batch.members += part.all_members()
-        walk.budget -= len(batch.members) * _MEMBER_COST
+        walk.budget -= (len(batch.graph_nodes) + sum(map(len, part.members.values()))) * _MEMBER_COST
         batch.overhead = part.overhead + sum(kind.overhead * len(each) for kind, each in part.members.items())
         for kind, objects in part.members.items():
+            if kind.can_batch:
+                batch.members += objects
+            else:
+                walk.plain_members.update(map(id, objects))
             for allocation in kind.memory_of(objects):
                 walk.add_allocation([node], allocation)
         return node
@@ -265,6 +283,19 @@ class _Candidate:
             walk.count_references(kid, count)
         if rest_of_graph:
             walk.waiting.append(Waiting(node, rest_of_graph))
+
+
+def _hold_little(walk: Walk, nodes: list[int]) -> bool:
+    """Whether they lead to few nodes and few bytes. It gives up early, since every batch asks."""
+    seen, nbytes = set(nodes), 0
+    for node in nodes:
+        nbytes += walk.extents[node].nbytes if node in walk.extents else 0
+        if nbytes >= SMALL or len(seen) > 8 * CHUNK:
+            return False
+        new = set(walk.kids[node]) - seen
+        seen |= new
+        nodes += new
+    return True
 
 
 def _kind_of(walk: Walk, cls: type) -> Reader:

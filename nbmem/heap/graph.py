@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator, Set
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import chain
 
 from nbmem.heap import Allocation, Batch, Cut, Extent, Kind, Owner, Root, checkpoint, safe_access
@@ -36,8 +36,7 @@ class Heap:
             for parent in self.parents[node]
             if parent != each.parent
         }
-        loops = uncollectable(groups, self.kids, self.hidden_edges)
-        self.loops = [each for loop in loops for each in self._loops_left(loop, set())]
+        self.loops = uncollectable(groups, self.kids, self.hidden_edges)
 
         self.roots = list(walk.roots)
         for node in sorted(relevant.intersection(pinned)):
@@ -68,15 +67,10 @@ class Heap:
         for node in buffers:
             self.buffers_by_mask[self.masks[node]].append(node)
 
-    def _loops_left(self, loop: list[int], without: Set[tuple[int, int]]) -> list[list[int]]:
-        """The uncollectable cycles among these nodes, apart from any that only batching has made."""
-        found = []
-        for group in components(set(loop), self.kids, self.parents, without):
-            is_one_way = all(node in self.readers and not self.readers[node].may_lead_back for node in group)
-            left_out = without | self.inexact_edges if is_one_way and len(group) > 1 else without
-            parts = components(set(group), self.kids, self.parents, left_out)
-            found += uncollectable(parts, self.kids, self.hidden_edges, left_out)
-        return found
+    def has_doubtful_loop(self) -> bool:
+        """Whether an uncollectable cycle may be one that only batching has made."""
+        in_loops = {node for loop in self.loops for node in loop}
+        return any(map(in_loops.issuperset, self.inexact_edges))
 
     def _add_nameless_root(self, kind: Kind, node: int, where: str) -> None:
         owner = Owner(kind, f"<{self.title(node)} {where}>")
@@ -146,7 +140,9 @@ class Heap:
         alive = {node for node in region if self._held_from_outside(node, region, cut)}
         for loop in self.loops:
             if loop[0] in region:
-                alive.update(group[0] for group in self._loops_left(loop, cut.edges))
+                groups = components(set(loop), self.kids, self.parents, cut.edges)
+                still_closed = uncollectable(groups, self.kids, self.hidden_edges, cut.edges)
+                alive.update(group[0] for group in still_closed)
         waiting = list(alive)
         while waiting:
             node = waiting.pop()

@@ -51,6 +51,8 @@ class Policy:
     user_modules: Collection[str] = ()  # It enters their classes, but not those of libraries.
     after_walk: Sequence[Callable[[Walk, int], None]] = ()  # see `Library.after_walk`
     add_batch: Callable[[Walk, Waiting], None] | None = None  # see `batches`; without it there are none
+    batches_items: bool = False  # those of long containers
+    batches_graphs: bool = False
     most_graph_nodes: float = math.inf  # Once it has numbered this many, it batches the rest of each graph.
     is_opaque: Callable[[type], bool] = lambda cls: False  # These are never batched...
     singled_out: Collection[int] = ()  # ...and nor are the objects with these ids.
@@ -104,12 +106,12 @@ class Walk(Unwalked):
 
         self.waiting: deque[Waiting] = deque()
         self.batches: dict[int, Batch] = {}  # by node
-        self.batch_of: dict[
-            Any, int
-        ] = {}  # Whatever holds a batched autograd node is taken to hold its batch.
+        # Whatever holds a batched autograd node is taken to hold its whole batch.
+        self.batch_of: dict[Any, int] = {}
+        # These are only ids, since a further reference would make `sampling` take the objects to be shared.
+        self.plain_members: set[int] = set()
         self.sizes_of_parts: dict[int, float] = {}  # the Python objects in each `COMPOSITE` node
         self.batch_kinds: dict[int, Reader] = {}  # by the id of a class
-        self.batches_items = self.batches_parts = self.batches_graphs = policy.add_batch is not None
         self.unbatchable = (
             {*self.boundaries, *policy.singled_out, *policy.known} if policy.add_batch else set()
         )
@@ -219,6 +221,17 @@ class Walk(Unwalked):
             for repair in self.policy.after_walk:
                 repair(self, first)
 
+    def number_what_waits(self) -> None:
+        """Give a node to every object that has been set aside, and to all below it but autograd graphs."""
+        graphs = []
+        while self.waiting:
+            if (each := self.waiting.popleft()).parent in self.readers and self.readers[each.parent].is_graph:
+                graphs.append(each)
+            else:
+                self.add_kids(each.parent, each.objects)
+                self.drain(finish=False)
+        self.waiting += graphs
+
     def _number(self, follow: Callable[[Any], list[Any] | None] | None) -> None:
         """Every cell waits for this loop, so it makes few calls."""
         objects, kids, readers, add, first = self.objects, self.kids, self.readers, self.add, len(self.kids)
@@ -261,7 +274,7 @@ class Walk(Unwalked):
             referents = list(obj) if len(obj) <= _LONG else self._condense(obj)
         elif id(cls) in CONTAINER_TYPES and len(obj) > C_SPEEDUP * budget:
             return None
-        elif self.batches_parts and self._by_class[id(cls)] is COMPOSITE:
+        elif self.policy.add_batch and self._by_class[id(cls)] is COMPOSITE:
             self.waiting.append(Waiting(len(self.kids), get_referents(obj)))
             return []
         elif len(referents := get_referents(obj)) > _LONG:
@@ -278,8 +291,8 @@ class Walk(Unwalked):
             edges = [] if self._has_only_plain_data(reader.items(obj)) else reader.hidden_edges(obj)
         except RuntimeError:  # The object is half made. The audit will report what it holds as unexplained.
             edges = []
-        if reader.is_graph and self.batches_graphs:
-            edges = self._set_inputs_aside(node, edges)
+        if reader.is_graph and self.policy.batches_graphs:
+            edges = self._set_inputs_aside(node, reader, edges)
         self.budget -= 4 + len(edges) + self.policy.reader_cost * reader.effort
         visible = set(kids) if kids else None
         for _, child in edges:
@@ -293,14 +306,17 @@ class Walk(Unwalked):
         if reader.has_allocations:
             self._add_allocations(self._within_budget(node, reader.allocations(obj)), kids)
 
-    def _set_inputs_aside(self, node: int, edges: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    def _set_inputs_aside(
+        self, node: int, reader: Reader, edges: list[tuple[str, Any]]
+    ) -> list[tuple[str, Any]]:
         """Returns the edges to follow now. The nodes that are numbered show the rules the graph's shape."""
-        self._graph_nodes += 1
+        # Each node that cannot be batched ends a batch, and tiny batches take longer than none.
+        self._graph_nodes += 1 if reader.can_batch else -_LONG
         most = _LONG if self._graph_nodes <= self.policy.most_graph_nodes else 0
         now, later = edges[:most], []
         for edge in edges[most:]:
-            reader = self.kind_of(type(edge[1]))
-            if reader.is_graph and reader.can_batch and id(edge[1]) not in self.index:
+            kind = self.kind_of(type(edge[1]))
+            if kind.is_graph and kind.can_batch and id(edge[1]) not in self.index:
                 later.append(edge[1])
             else:
                 now.append(edge)
@@ -361,7 +377,7 @@ class Walk(Unwalked):
                     chunk = list(items[at : min(at + CHUNK, start + stride)])
                     if is_copy:  # The copy's references would make the items look shared.
                         items[at : at + len(chunk)] = repeat(None, len(chunk))
-                    if self.batches_items and len(items) > CHUNK:
+                    if self.policy.batches_items and len(items) > CHUNK:
                         # The first gets a node, so that a path can show one and the rules can judge it.
                         places = range(at + 1, at + len(chunk))
                         self.waiting.append(Waiting(len(self.kids), chunk[1:], places))

@@ -24,11 +24,11 @@ class Passes(NamedTuple):
     separate: int  # forward passes through the same weights, of which none feeds another
     repeats: int  # how often the most used weight takes part; a recurrent network has many in one pass
     are_losses: bool  # Each of the separate passes ends in a loss.
-    is_about: bool = False  # Some are in batches, and are taken to be like the others.
+    bound: str = ""  # "about " or "at least ", if some of them are in batches
 
     @property
     def counted(self) -> str:
-        return f"{wording.about(self.is_about)}{self.separate:,}"
+        return f"{self.bound}{self.separate:,}"
 
     @property
     def remedies(self) -> str:
@@ -110,11 +110,12 @@ def count_passes(snapshot: Snapshot, starts: Iterable[int]) -> Passes:
             whole.update(used.keys())
             in_whole.update(used)
     # A batch may have many passes. Each uses a weight as often as those that were seen whole do.
-    scaled = (round(repeats[leaf] * count / in_whole[leaf]) for leaf, count in whole.items() if count > 1)
+    scaled = [round(repeats[leaf] * count / in_whole[leaf]) for leaf, count in whole.items() if count > 1]
     most = max([*separate.values(), *scaled], default=0)
     batches = [heap.batches[node] for node in nodes & heap.batches.keys()]
     losses = sum(autograd.is_loss(objects[node]) for node in nodes) + sum(map(autograd.count_losses, batches))
-    return Passes(most, max(repeats.values(), default=0), losses >= most, is_about=bool(batches))
+    bound = "" if not batches else "about " if scaled else "at least "
+    return Passes(most, max(repeats.values(), default=0), losses >= most, bound)
 
 
 def _has_saved_something(snapshot: Snapshot, node: int) -> bool:

@@ -35,7 +35,7 @@ from nbmem.tracking.sampler import CellSampler, LineSampler, Section
 from nbmem.wording import device_name, size
 
 _Sizes = Counter[tuple[str, str]]  # bytes by (holder, device)
-_PURPOSE = Purpose(dates_each=True)
+_PURPOSE = Purpose(batches_items=False, batches_graphs=False)
 _OUTSIDE_BUFFERS = "<unattributed>"
 _ESTIMATE_NOISE = 1 / 50
 _NOTABLE_SHARE = 1 / 10  # A holder that gained less of what the repetitions kept is not named.

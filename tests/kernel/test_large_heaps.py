@@ -213,6 +213,19 @@ def test_a_deep_graph_of_any_shape_can_be_freed_after_a_report(notebook, graph):
     assert notebook.value("watch() is None")
 
 
+def test_a_deep_graph_that_several_threads_made_can_be_freed(notebook):
+    notebook.run("""
+        import threading
+        total = torch.zeros(1, requires_grad=True)
+        def extend():
+            global total
+            for _ in range(500): total = total + 1
+        for _ in range(90):
+            thread = threading.Thread(target=extend); thread.start(); thread.join()
+    """)
+    assert notebook.run("nbmem.mark(); del total; print('alive')").stdout == "alive\n"
+
+
 @needs_linux
 @pytest.mark.parametrize(("in_library", "searches"), [(0, 0), (48, 1)])
 def test_the_first_search_for_arrays_is_made_only_if_ram_is_unexplained(in_library, searches):

@@ -1,5 +1,6 @@
 """Batches change what a snapshot costs, and nothing that it says. Deaths are seen through weak references."""
 
+import re
 import tracemalloc
 
 import pytest
@@ -23,6 +24,12 @@ Step = collections.namedtuple("Step", "state action following")
 class Record:
     value: object
     owner: object = None
+
+class Keeps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        ctx.value = value
+        return value * 2
 
 def new(): return torch.rand(256)
 def loss(): return nn.functional.mse_loss(net(x).tanh(), torch.ones(4, 64))
@@ -52,6 +59,8 @@ HEAPS = {
     "tensors with gradients": (
         "rows = [new().requires_grad_() for _ in range(N)]\nfor n in range(N): rows[n].grad = new()"
     ),
+    "records with text": "rows = [{'text': 'word ' * 200 + str(n), 'value': new()} for n in range(N)]",
+    "records that share settings": "options = {'rate': 1}; rows = [(new(), options) for _ in range(N)]",
     "one large item": "rows = [new() for _ in range(N)]; rows[1500] = mib(4)",
     "a library has one too": "rows = [(new(),) for _ in range(N)]; library.kept = rows[1500]",
 }
@@ -62,6 +71,7 @@ GRAPHS = {
     "outputs and losses": "rows = [{'out': (y := net(x)), 'loss': (y * y).sum()} for _ in range(N)]; del y",
     "a running total": "rows = sum(loss() for _ in range(N))",
     "a stack": "rows = torch.stack([loss() for _ in range(N)])",
+    "records of losses": "rows = [{'step': n, 'loss': loss()} for n in range(N)]",
     "outputs and losses apart": "outs = [net(x) for _ in range(N)]; rows = [(y * y).sum() for y in outs]",
     "losses and their total": "rows = [loss() for _ in range(N)]; total = sum(rows)",
 }
@@ -83,10 +93,16 @@ def heap(script):
     script.run("del sys.modules['library']")
 
 
-def facts(report):
-    findings = [(f.kind, f.verdict, f.bytes, f.summary.replace("about ", ""), f.fix) for f in report.findings]
-    rows = {row.name: (row.retained, row.reachable) for row in report.holders if not row.about}
-    return rows, [each for each in findings if each[1] != "cache"]
+def assert_same(report, whole):
+    def findings(each):
+        found = (f for f in each.findings if f.verdict != "cache")
+        return [(f.kind, f.verdict, f.bytes, re.sub("about |at least ", "", f.summary), f.fix) for f in found]
+
+    assert findings(report) == findings(whole)
+    assert "rows" in [row.name for row in whole.holders]
+    assert {row.name: (row.retained, row.reachable) for row in report.holders} == {
+        row.name: pytest.approx((row.retained, row.reachable), rel=0.02 * row.about) for row in whole.holders
+    }
 
 
 @pytest.fixture
@@ -106,7 +122,7 @@ def test_a_report_says_the_same_with_far_fewer_nodes(request, name):
     heap = request.getfixturevalue("graphs" if name in GRAPHS else "heap")
     heap.run({**HEAPS, **GRAPHS}[name])
     (report, nodes), (whole, all_nodes) = both_ways(heap)
-    assert facts(report) == facts(whole) and "rows" in facts(report)[0]
+    assert_same(report, whole)
     assert nodes < all_nodes / 2 or name.endswith("apart")
     # Reading a graph changes what the collector sees of its tensors.
     assert heap.value("ask(report_and_nodes)")[1] < nodes + 500
@@ -118,13 +134,15 @@ def test_a_report_says_the_same_with_far_fewer_nodes(request, name):
         ("table = torch.ones(N * 8, 256); rows = list(table[:N]); del table", "slice"),
         ("rows = [[np.ones(1024)[:2], n] for n in range(N)]", "slice"),
         ("rows = [lambda value=new(): value for _ in range(N)]", None),
+        ("rows = [loss() for _ in range(N)]; library.kept = [each.grad_fn for each in rows[5:2000]]", None),
+        ("rows = [(h := net(x).tanh()) + Keeps.apply(h) for _ in range(N)]; del h", "graph"),
         ("with torch.autograd.graph.save_on_cpu(): rows = [loss() for _ in range(N)]", None),
     ],
 )
-def test_what_the_rules_must_see_is_not_batched(heap, code, kind):
+def test_what_a_batch_would_hide_is_still_seen(heap, code, kind):
     heap.run(code)
     (report, _), (whole, _) = both_ways(heap)
-    assert facts(report) == facts(whole)
+    assert_same(report, whole)
     assert kind is None or [each.kind for each in report.findings][:1] == [kind]
 
 
@@ -145,6 +163,17 @@ def test_batched_losses_are_detached(graphs, item, how):
     assert result is None or result.freed["cpu"] == 2500 * (3 * 1024 - 4)
 
 
+def test_a_storage_that_another_member_keeps_is_not_promised(graphs):
+    graphs.run("""
+        rows = [{'loss': (y := loss()), 'value': y.detach()} for _ in range(N)]; del y
+        finding, watches = nbmem.report().findings[0], storages(each['value'] for each in rows)
+        exec(finding.fix)
+    """)
+    assert graphs.value("alive(watches), any(each['loss'].requires_grad for each in rows)") == (2500, False)
+    assert graphs.value("finding.bytes") == pytest.approx(2500 * 2 * 1024, abs=100)
+    assert len(graphs.value("finding.fix")) < 300
+
+
 def test_the_passes_of_a_few_long_sequences_are_not_multiplied(graphs):
     graphs.run("""
         def run():
@@ -155,7 +184,8 @@ def test_the_passes_of_a_few_long_sequences_are_not_multiplied(graphs):
         rows = [run() for _ in range(8)]
     """)
     (report, nodes), (whole, all_nodes) = both_ways(graphs)
-    assert facts(report) == facts(whole) and nodes < all_nodes / 2
+    assert_same(report, whole)
+    assert nodes < all_nodes / 2
     assert " 8 separate" in report.findings[0].summary
 
 
@@ -185,6 +215,21 @@ def test_removing_batched_items_frees_them(heap, target, undo):
     if undo:
         heap.run("nbmem.undo()")
         assert heap.value("sum(each.value.sum().item() for each in rows)") == total
+
+
+@pytest.mark.parametrize("pending", ["loss()", "net.weight.sum()"])
+def test_a_graph_that_awaits_its_backward_stays_among_spent_ones(graphs, pending):
+    graphs.run(f"""
+        from nbmem.cleaning import training
+        optimizer, rows = torch.optim.SGD(net.parameters()), [trained(loss()) for _ in range(1100)]
+        rows[500] = {pending}
+        merged = ask(lambda snapshot: training.merge_rows(snapshot, reports.report(snapshot).holders))
+        session.cleanup(CleanupRequest([row for row in merged if row.name == "net"], undo=False))
+    """)
+    assert graphs.value("'net' in globals(), 'Freed' in rows[500].grad_fn.name()") == (
+        False,
+        False,
+    )
 
 
 def test_a_cleanup_gives_no_nodes_to_what_it_leaves(heap):

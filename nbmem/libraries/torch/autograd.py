@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -79,7 +79,6 @@ class NodeReader(Reader):
             if name.startswith(_SAVED)
         ]
         self._is_old = not can_read_saved_tensors()
-        self.may_lead_back = self._name == "AccumulateGrad"  # Its parameter's gradient can have a graph.
         self.can_batch = _can_batch(cls)
 
     def hidden_edges(self, obj: Any) -> list[tuple[str, Any]]:
@@ -126,6 +125,7 @@ class NodeReader(Reader):
                         found[node] = start
                         for kid, _ in node.next_functions:
                             waiting.append(kid)
+                # A small graph that leads to no other batched or unread node needs no protection.
                 if not is_closed or len(waiting) >= _SEGMENT:
                     maybe_deep += waiting
                 waiting = []
@@ -143,6 +143,11 @@ class NodeReader(Reader):
             return [*map(attrgetter("data"), saved), *map(attrgetter("unpack_hook"), saved)]
         except RuntimeError:  # `backward()` has freed some.
             return [child for each in objects for step, child in self.hidden_edges(each) if step]
+
+    def native_holders_of_each(self, objects: list[Any]) -> Iterable[int]:
+        """Only those in Python can be counted, so this takes off the references of torch and of segments."""
+        own, segments = calibration().node, _segments_with
+        return [-own - _segment_references_to(each) if id(each) in segments else -own for each in objects]
 
     def is_spent(self, obj: Any) -> bool:
         """Whether a backward has freed what the node saved, so that another would raise."""
@@ -180,13 +185,15 @@ def _can_batch(cls: type) -> bool:
 
 
 def has_spent_nodes(batch: Batch) -> bool:
-    """Whether a backward has run through a batched graph. Its first nodes are taken to speak for all."""
-    readers = ((reader_for(type(each)), each) for each in batch.members[:_SPENT_SAMPLE])
-    return any(type(reader) is NodeReader and reader.is_spent(each) for reader, each in readers)
+    """Whether a batched graph has nothing saved, and a backward has run through its first nodes."""
+    readers = ((reader_for(type(each)), each) for each in batch.graph_nodes[:_SPENT_SAMPLE])
+    return not batch.members and any(
+        type(reader) is NodeReader and reader.is_spent(each) for reader, each in readers
+    )
 
 
 def count_losses(batch: Batch) -> int:
-    classes = Counter(map(type, batch.members))
+    classes = Counter(map(type, batch.graph_nodes))
     return sum(count for cls, count in classes.items() if _LOSS.search(safe_access.class_name(cls)))
 
 
@@ -275,8 +282,9 @@ def _cut_into_segments(nodes: list[Any], may_be_deep: Callable[[Any], bool]) -> 
     """`nodes` have just been read. `may_be_deep` is asked about their other inputs."""
     if not nodes or not calibration().node:
         return
-    nodes.sort(key=methodcaller("_sequence_nr"))  # This puts each node after its inputs.
-    height: dict[Any, int] = {None: 0}  # It is known up to `_SEGMENT`.
+    nodes.sort(key=methodcaller("_sequence_nr"))  # This puts most nodes after their inputs.
+    # Each thread has its own sequence, so an input can come late. It counts as deep until then.
+    height: dict[Any, int] = {None: 0} | dict.fromkeys(nodes, _SEGMENT)
     # By deep node, the nodes at which long paths from it leave its segment.
     exits: dict[Any, frozenset[Any]] = {}
     inner, entries = set(), set()
