@@ -46,13 +46,15 @@ def median(work):
     return statistics.median(seconds)
 
 def within(limit, work):
-    "The seconds that it takes, or None if it is stopped at the limit."
+    "The seconds that it takes, or what stopped it."
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(limit)
     try:
         return timed(work)
     except KeyboardInterrupt:
-        return None
+        return "over"
+    except Exception:
+        return "fails"
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, previous)
@@ -230,13 +232,16 @@ def reports(factor: int = 1) -> None:
         with kernel_with(
             "%load_ext nbmem", TOOLS, config, BERT, heap.code(factor), "gc.collect();"
         ) as kernel:
+            folk = kernel.value("median(folk)")  # A report leaves more objects for it to scan.
             first, extra = kernel.value("seconds_and_mib(lambda: globals().update(made=nbmem.report()))")
-            folk, later, is_partial = kernel.value("median(folk), median(nbmem.report), made.partial")
+            later, is_partial = kernel.value("median(nbmem.report), made.partial")
             beside = {"report": f"{later:.2f} s{', partial' * is_partial}", "folk scan": f"{folk:.2f} s"}
             for peer, work in PEERS.items():
                 if has(peer):
-                    took = kernel.value(f"within({PEER_SECONDS}, {work}) if __import__({peer!r}) else 0")
-                    beside[peer] = f"{took / folk:.1f}x" if took else f"over {PEER_SECONDS / folk:.0f}x"
+                    kernel.run(f"import {peer}")
+                    took = kernel.value(f"within({PEER_SECONDS}, {work})")
+                    words = {"over": f"over {PEER_SECONDS / folk:.0f}x", "fails": "fails"}
+                    beside[peer] = words.get(took) or f"{took / folk:.1f}x"
         targets = (heap.scans, heap.first_scans, heap.mib) if factor == 1 else (None, None, None)
         row(
             f"Report beside BERT: {name}{f', times {factor}' * (factor > 1)}",

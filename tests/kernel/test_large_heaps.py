@@ -243,6 +243,20 @@ def test_the_first_search_for_arrays_is_made_only_if_ram_is_unexplained(in_libra
         assert "json.later" in kernel.value("[h.name for h in nbmem.report().holders]")
 
 
+def test_the_first_instance_of_a_class_of_tensors_is_found(notebook):
+    notebook.run("""
+        import sys, types
+        library = sys.modules['library'] = types.ModuleType('library')
+        Kind = type('Kind', (torch.Tensor,), {})
+    """)
+    notebook.cells(
+        "nbmem.report();", "nbmem.report();", "library.kept = [torch.Tensor._make_subclass(Kind, mib(2))]"
+    )
+    holders = notebook.value("[h.name for h in nbmem.report().holders]")
+    notebook.run("del library.kept")
+    assert "library.kept" in holders
+
+
 def test_a_buffer_in_a_parse_tree_still_has_its_holder(notebook):
     notebook.run("import ast; rows = [ast.Expr(ast.Constant(mib(8)))]")
     assert notebook.value(HOLDERS % "nbmem.report()") == {"rows": [8 * MIB, 8 * MIB]}

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import keyword
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -22,6 +23,7 @@ from nbmem.libraries import DataFile, Library, Recipe, is_from
 from nbmem.libraries.torch import autograd, loaders, models, saving, tensors
 
 _KEY = re.compile(r"\['(\w+)'\]")
+_UNUSED_CLASSES = "the reference count of each class that had no instance, by its id"
 _SEQUENCES = ("Sequential", "ModuleList")
 
 
@@ -66,12 +68,12 @@ class Torch(Library):
         if walk.skipped:  # The budget has run out, so it cannot cover a list of every tensor.
             return
         torch, known = tensors.loaded_torch(), len(walk.extents)
-        yield from _unbatched(walk, torch.Tensor, torch.UntypedStorage)
+        yield from _unbatched(walk, notes, torch.Tensor, torch.UntypedStorage)
         walk.drain()
         new_bytes = sum(each.nbytes for each in islice(walk.extents.values(), known, None))
         if new_bytes >= thresholds.WORTH_EXPLAINING:
             # Starting from whole models saves the backward walk many passes over the heap.
-            yield from _unbatched(walk, torch.nn.Module, torch.optim.Optimizer)
+            yield from _unbatched(walk, notes, torch.nn.Module, torch.optim.Optimizer)
 
     def path_cost(self, obj: Any) -> float | None:
         """A model's own path to a weight reads better than an optimizer's or a graph's, however long."""
@@ -100,8 +102,14 @@ class Torch(Library):
         autograd.protect_deep_graphs(walk, first)
 
 
-def _unbatched(walk: Walk, *bases: type) -> list[object]:
-    return batches.not_in_batches(walk, gc_queries.instances(safe_access.subclasses(*bases)))
+def _unbatched(walk: Walk, notes: dict[str, Any], *bases: type) -> list[object]:
+    """Each class slows the search down, and most have no instance. One that gets some gains references."""
+    classes, unused = safe_access.subclasses(*bases), notes.setdefault(_UNUSED_CLASSES, {})
+    counts = {key: sys.getrefcount(cls) for key, cls in classes.items()}
+    found = gc_queries.instances({key: cls for key, cls in classes.items() if unused.get(key) != counts[key]})
+    used = set(map(id, map(type, found)))
+    unused.update((key, None if key in used else count) for key, count in counts.items())
+    return batches.not_in_batches(walk, found)
 
 
 def _as_member(module: object, steps: list[str], at: int) -> None:
