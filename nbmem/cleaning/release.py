@@ -17,6 +17,7 @@ from nbmem.rules import Diagnosis
 from nbmem.rules.registry import diagnose, list_actions
 
 _MOST_NAMES = 6
+_MINOR_PART = 100
 _OF_A_WHOLE_CONTAINER = ("growing", "will-not-fit", "old-trials")  # Their actions take other items too.
 
 
@@ -65,6 +66,11 @@ def actions_for_deleted(snapshot: Snapshot, dropped: DroppedName) -> list[Action
 def by_removing_holders(snapshot: Snapshot, node: int | None, buffers: set[int]) -> NextStep:
     """How to free these buffers, where no finding does."""
     heap = snapshot.heap
+    # A plot shares a few tiny constants with its library, which do not stand in the way of freeing it.
+    outside = heap.mask_of(Kind.LIBRARY, Kind.NATIVE)
+    shared = {each for each in buffers if heap.masks[each] & outside}
+    if 0 < heap.size(shared) < min(thresholds.WORTH_EXPLAINING, heap.size(buffers) / _MINOR_PART):
+        buffers = buffers - shared
     owners = [
         each
         for each in heap.owners_of(buffers if node is None else {*buffers, node})

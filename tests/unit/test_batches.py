@@ -259,6 +259,11 @@ def test_a_plots_parts_are_batched_and_sized(heap):
     assert heap.value("watch()") is None
 
 
+def test_a_plots_shared_constants_do_not_stop_it_being_freed(heap):
+    heap.run(f"{FIGURE}\nfigure = plot()")
+    assert str(heap.value("nbmem.why(figure)")).rstrip().endswith("To free it: `%memclean figure`")
+
+
 def test_a_part_that_is_held_elsewhere_keeps_the_plot(heap):
     heap.run(f"{FIGURE}\nfigure = plot(); library.kept = figure.axes[0].xaxis.get_major_ticks()[0].label1")
     assert heap.value("nbmem.cleanup('figure', dry_run=True, undo=False).predicted")["cpu"] == 0
