@@ -217,7 +217,7 @@ class History(Unwalked):
         return sorted(found.values(), key=lambda each: -each.value.nbytes)
 
     def ids_of_dropped(self) -> set[int]:
-        """Those of what the dropped names had, and of its buffers. Some may be other objects' by now."""
+        """The ids of the dropped names' values and of their buffers. Other objects may have some by now."""
         serials = set[int]().union(*(each.value.serials for each in self.dropped_names))
         stamps = list(self.births.stamps.items()) if serials else []
         buffers = (key for key, stamp in stamps if stamp.birth.serial in serials)

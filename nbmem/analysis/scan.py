@@ -115,7 +115,7 @@ class Purpose(NamedTuple):
 
     batches: bool = True  # Parking needs a node for each tensor.
     batches_items: bool = True  # `%%memtrack` needs the cell of each, but not of each part of a plot.
-    batches_graphs: bool = True
+    batches_graphs: bool = True  # It is also turned off when batches have hidden too much; see `Snapshot`.
     by_layer: bool = False  # A table of layers needs every node of a graph, however deep.
     to_remove: Collection[str] | None = None  # A cleanup walks these roots first...
     saves: bool = True  # ...and gives each of their objects a node if it is to save them.

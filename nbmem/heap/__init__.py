@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from nbmem.heap.slots import Slot
 
 # A buffer of this many bytes is worth a node, a path and a date of its own, so it is never batched.
-SMALL = 2**20
+LARGE_BUFFER = 2**20
 _should_stop: ContextVar[Callable[[], bool] | None] = ContextVar("should_stop", default=None)
 
 
@@ -173,7 +173,6 @@ _allocations: weakref.WeakValueDictionary[Extent, Allocation] = weakref.WeakValu
 class Batch:
     """A node for many small objects. Its kids are their memory, and the nodes that they hold."""
 
-    noun: str  # what a path calls it
     parent: int  # the node that it is a part of
     is_graph: bool = False  # It has autograd nodes, and what they have saved.
     places: range | None = None  # where its items are in the parent, if that is a container
@@ -182,6 +181,11 @@ class Batch:
     has_hooks: bool = False  # Its graph has saved something through hooks, which can close a cycle.
     overhead: int = 0  # the sum of its objects' `Reader.overhead`
     references: Counter[int] = field(default_factory=Counter)  # from the members, by node
+
+    @property
+    def noun(self) -> str:
+        """What a path calls it."""
+        return "autograd graph" if self.is_graph else "parts" if self.places is None else "items"
 
     @property
     def count(self) -> int:

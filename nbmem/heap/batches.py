@@ -17,7 +17,7 @@ from gc import get_referents
 from itertools import chain, compress, filterfalse, repeat
 from typing import Any
 
-from nbmem.heap import SMALL, Batch, Reader, checkpoint, safe_access
+from nbmem.heap import LARGE_BUFFER, Batch, Reader, checkpoint, safe_access
 from nbmem.heap.sampling import size_function
 from nbmem.heap.walk import C_SPEEDUP, CHUNK, CONTAINER, IGNORED, MOST_ITEMS, PLAIN, Waiting, Walk
 
@@ -43,7 +43,11 @@ def add_batch(walk: Walk, waiting: Waiting) -> None:
 
 
 def not_in_batches(walk: Walk, objects: list[Any]) -> list[Any]:
-    """A set of a million tensors' ids would be large. So a member is known by gaining a reference instead."""
+    """Leave out the members of batches.
+
+    A set of a million tensors' ids would be large. So the lists of members are copied for a moment, and an
+    object whose reference count rises then is a member.
+    """
     if not walk.batches:
         return objects
 
@@ -226,7 +230,7 @@ class _Candidate:
         """For a tensor, an array or their memory. One that has a name of its own needs no other path."""
         walk, obj = self._walk, self._others[key]
         kind, node = walk.kind_of(type(obj)), walk.index.get(key)
-        if kind.shown_bytes(obj) < SMALL:
+        if kind.shown_bytes(obj) < LARGE_BUFFER:
             return node is not None or bool(kind.batchable([obj], walk.index))
         named = (root.node for root in walk.roots if root.node in walk.readers)
         return any(node == each or node in walk.kids[each] for each in named)
@@ -235,12 +239,12 @@ class _Candidate:
         walk, (parent, _, places) = self._walk, self._waiting
         nodes: dict[_Part, int] = {}
         if self.values.members:
-            batch = Batch("parts" if places is None else "items", parent, places=places)
+            batch = Batch(parent, places=places)
             nodes[self.values] = self._add_node(self.values, batch)
             if places is None:
                 walk.sizes_of_parts[parent] = _size(list(self.values.all_members()))
         if self._graph_nodes or self.graph.references:
-            batch = Batch("autograd graph", nodes.get(self.values, parent), is_graph=True)
+            batch = Batch(nodes.get(self.values, parent), is_graph=True)
             batch.graph_nodes, batch.has_hooks = self._graph_nodes, self.graph.has_code
             nodes[self.graph] = self._add_node(self.graph, batch)
             walk.batch_of.update(zip(self._graph_nodes, repeat(nodes[self.graph])))
@@ -290,7 +294,7 @@ def _hold_little(walk: Walk, nodes: list[int]) -> bool:
     seen, nbytes = set(nodes), 0
     for node in nodes:
         nbytes += walk.extents[node].nbytes if node in walk.extents else 0
-        if nbytes >= SMALL or len(seen) > 8 * CHUNK:
+        if nbytes >= LARGE_BUFFER or len(seen) > 8 * CHUNK:
             return False
         new = set(walk.kids[node]) - seen
         seen |= new

@@ -86,7 +86,7 @@ class Heap:
         return min(loop, key=rank)
 
     def ids(self, but: Container[int] = ()) -> Iterator[int]:
-        """Those of the objects of all nodes `but` some, and of their members."""
+        """The id of every object that was found, apart from the nodes in `but` and their batches' members."""
         members = (map(id, batch.members) for node, batch in self.batches.items() if node not in but)
         return chain((key for key, node in self.index.items() if node not in but), *members)
 

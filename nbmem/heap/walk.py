@@ -394,7 +394,7 @@ class Walk(Unwalked):
             leaves, branches = [*leaves, _CLASS], [*branches, PLAIN]
         for _ in range(_DEEPEST_PLAIN_DATA):
             self.budget -= len(level) / C_SPEEDUP
-            kinds = {k: self._by_class.get(k) or self._classify(cls) for k, cls in _classes_of(level).items()}
+            kinds = {k: self._by_class.get(k) or self._classify(cls) for k, cls in classes_of(level).items()}
             if not TEXT_IDS.isdisjoint(kinds) and has_large_text(level):
                 return False
             holding = {key for key, kind in kinds.items() if kind not in leaves}
@@ -430,7 +430,7 @@ class Walk(Unwalked):
         return extra
 
 
-def _classes_of(objects: list[Any]) -> dict[int, type]:
+def classes_of(objects: list[Any]) -> dict[int, type]:
     """The classes by id. A set would be quicker, but hashing a class can run its metaclass's code."""
     classes = list(map(type, objects))
     if classes and all(map(operator.is_, classes, repeat(classes[0]))):

@@ -11,7 +11,7 @@ from typing import Any
 from nbmem import thresholds
 from nbmem.devices.host import malloc, process
 from nbmem.devices.host.systems import SYSTEM
-from nbmem.heap import SMALL, Allocation, Extent, Reader, batches, frames, gc_queries, safe_access
+from nbmem.heap import LARGE_BUFFER, Allocation, Extent, Reader, batches, frames, gc_queries, safe_access
 from nbmem.heap.safe_access import ATOM_IDS, has_large_text, is_instance, is_large_text
 from nbmem.heap.walk import Walk
 from nbmem.libraries import IN_IMPORTS, OWN_PICKLING, DataFile, Library, Recipe, matplotlib, recipe, stdlib
@@ -19,7 +19,7 @@ from nbmem.wording import MIB
 
 _NO_ARRAYS_AT = "unexplained RAM when the last search for arrays found none"
 _SAMPLE = 10_000
-_MANY = 500
+_MANY = 500  # With more unnamed arrays than this, a second search is quicker than walking their plots.
 _LEAST_UNNAMED = MIB  # Libraries' own constant arrays add up to less than this.
 
 
@@ -196,7 +196,7 @@ class ArrayReader(Reader):
             for each in objects
             if not each.dtype.hasobject
             and (
-                each.flags.owndata and each.nbytes < SMALL
+                each.flags.owndata and each.nbytes < LARGE_BUFFER
                 if (base := each.base) is None
                 else type(base) is array and (bases is None or id(base) in bases)
             )

@@ -68,12 +68,12 @@ class Torch(Library):
         if walk.skipped:  # The budget has run out, so it cannot cover a list of every tensor.
             return
         torch, known = tensors.loaded_torch(), len(walk.extents)
-        yield from _unbatched(walk, notes, torch.Tensor, torch.UntypedStorage)
+        yield from _instances(walk, notes, torch.Tensor, torch.UntypedStorage)
         walk.drain()
         new_bytes = sum(each.nbytes for each in islice(walk.extents.values(), known, None))
         if new_bytes >= thresholds.WORTH_EXPLAINING:
             # Starting from whole models saves the backward walk many passes over the heap.
-            yield from _unbatched(walk, notes, torch.nn.Module, torch.optim.Optimizer)
+            yield from _instances(walk, notes, torch.nn.Module, torch.optim.Optimizer)
 
     def path_cost(self, obj: Any) -> float | None:
         """A model's own path to a weight reads better than an optimizer's or a graph's, however long."""
@@ -102,8 +102,12 @@ class Torch(Library):
         autograd.protect_deep_graphs(walk, first)
 
 
-def _unbatched(walk: Walk, notes: dict[str, Any], *bases: type) -> list[object]:
-    """Each class slows the search down, and most have no instance. One that gets some gains references."""
+def _instances(walk: Walk, notes: dict[str, Any], *bases: type) -> list[object]:
+    """The instances of these classes and their subclasses that are in no batch.
+
+    Each class slows the search down, so one that had no instance is skipped until its reference count
+    changes, as it does with each new instance.
+    """
     classes, unused = safe_access.subclasses(*bases), notes.setdefault(_UNUSED_CLASSES, {})
     counts = {key: sys.getrefcount(cls) for key, cls in classes.items()}
     found = gc_queries.instances({key: cls for key, cls in classes.items() if unused.get(key) != counts[key]})

@@ -20,7 +20,7 @@ from nbmem.libraries.torch.tensors import calibration, is_node_class, with_autog
 _SAVED = "_raw_saved_"
 _LOSS = re.compile(r"Loss|CrossEntropy|^(Mean|Sum)Backward0")
 _SEGMENT = 1000  # The C stack has room to free this many nodes recursively. See `protect_deep_graphs`.
-_SPENT_SAMPLE = 16
+_SPENT_SAMPLE = 16  # Asking a node whether its backward has run raises an exception, which is slow.
 _NO_NODES = frozenset[Any]()
 _METADATA_KEY = "nbmem: frees a deep graph in stretches"
 _FREED_MESSAGE = "An nbmem cleanup freed the autograd graph of a tensor in this backward"

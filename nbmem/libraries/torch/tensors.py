@@ -15,7 +15,8 @@ from itertools import compress, filterfalse, repeat
 from typing import Any, NamedTuple
 
 from nbmem.devices.host import malloc
-from nbmem.heap import SMALL, Allocation, Batch, Extent, Reader, safe_access
+from nbmem.heap import LARGE_BUFFER, Allocation, Batch, Extent, Reader, safe_access
+from nbmem.heap.walk import classes_of
 from nbmem.libraries.torch import parked
 
 BASE_STEP = "._base"  # How a path goes from a view to its base.
@@ -233,8 +234,7 @@ def _have_attributes(objects: list[Any]) -> bool:
     """Otherwise the collector sees only their class, and sometimes their `grad_fn` or an empty dict."""
     others = filter(functools.partial(operator.is_not, type(objects[0])), get_referents(*objects))
     held = [each for each in others if type(each) is not dict or each]
-    classes = dict(zip(map(id, map(type, held)), map(type, held), strict=True)).values()
-    return not all(map(is_node_class, classes))
+    return not all(map(is_node_class, classes_of(held).values()))
 
 
 def is_node_class(cls: type) -> bool:
@@ -282,8 +282,8 @@ class StorageReader(Reader):
         """Those that are small, and have their own memory."""
         base = self._base
         objects = list(filterfalse(base._get_filename, filter(base.resizable, objects)))
-        if max(map(base.nbytes, objects), default=0) >= SMALL:
-            objects = [each for each in objects if base.nbytes(each) < SMALL]
+        if max(map(base.nbytes, objects), default=0) >= LARGE_BUFFER:
+            objects = [each for each in objects if base.nbytes(each) < LARGE_BUFFER]
         return [each for each in objects if id(each) not in parked.marks] if parked.marks else objects
 
     def native_holders_of_each(self, objects: list[Any]) -> Iterable[int]:
