@@ -90,7 +90,7 @@ class Extent(NamedTuple):
     """A range of memory. Those that readers report may overlap, and `host.resolve` makes buffers of them."""
 
     device: str
-    address: int  # Where it is unknown, `no_address` gives a number that only tells buffers apart.
+    address: int  # Where there is none, or it is unknown, `no_address` gives a number to tell buffers apart.
     nbytes: int
     own: bool  # If False, the memory may be borrowed from another object.
     certain: bool = True  # If False, the memory may outlive the object.
@@ -247,7 +247,7 @@ class Reader:
         return repeat(0)
 
     def memory_of(self, objects: list[Any]) -> Iterable[Allocation]:
-        """All their extents, as one allocation for each device."""
+        """All their extents, as one allocation for each device. That is no range, so it has `no_address`."""
         return ()
 
     def connected(

@@ -11,7 +11,17 @@ from typing import Any
 from nbmem import thresholds
 from nbmem.devices.host import malloc, process
 from nbmem.devices.host.systems import SYSTEM
-from nbmem.heap import LARGE_BUFFER, Allocation, Extent, Reader, batches, frames, gc_queries, safe_access
+from nbmem.heap import (
+    LARGE_BUFFER,
+    Allocation,
+    Extent,
+    Reader,
+    batches,
+    frames,
+    gc_queries,
+    no_address,
+    safe_access,
+)
 from nbmem.heap.safe_access import ATOM_IDS, has_large_text, is_instance, is_large_text
 from nbmem.heap.walk import Walk
 from nbmem.libraries import IN_IMPORTS, OWN_PICKLING, DataFile, Library, Recipe, matplotlib, recipe, stdlib
@@ -208,7 +218,7 @@ class ArrayReader(Reader):
     def memory_of(self, objects: list[Any]) -> Iterator[Allocation]:
         owners = [each for each in objects if each.base is None and each.nbytes]
         if owners and (first := self.extent(owners[0])):
-            extent = first._replace(nbytes=sum(map(_getter("nbytes"), owners)))
+            extent = Extent("cpu", no_address(owners[0]), sum(map(_getter("nbytes"), owners)), own=True)
             yield Allocation(self.noun, extent, len(owners), (owners[0], first))
 
     def start(self, obj: Any) -> int:

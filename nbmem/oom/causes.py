@@ -191,8 +191,9 @@ def fragmentation(failure: Failure) -> Cause | None:
         return None
     pinned_by: Counter[str] = Counter()
     for node in failure.buffers - failure.own:
-        for owner in heap.owners_of([node]) if heap.buffers[node].address in pinning else ():
-            pinned_by[owner.name] += pinning[heap.buffers[node].address] * (owner.kind is Kind.NAME)
+        stuck = sum(pinning.get(at, 0) for at in heap.buffers[node].addresses)
+        for owner in heap.owners_of([node]) if stuck else ():
+            pinned_by[owner.name] += stuck * (owner.kind is Kind.NAME)
     summary = f"Fragmentation: {size(in_pieces)} was free, but in no single piece that large."
     found, advice = [name for name, _ in (+pinned_by).most_common(_MOST_NAMES)], ledger.prevent_fragmentation
     if found and not snapshot.is_partial:

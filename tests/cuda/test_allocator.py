@@ -44,6 +44,13 @@ def test_the_parts_add_up_and_cached_is_what_empty_cache_returns(start, settings
     assert result["predicted_returned"]["cuda:0"] == result["returned"]["cuda:0"] > 0
 
 
+def test_what_a_batch_of_tensors_gives_back_is_predicted(notebook):
+    notebook.run("rows = [torch.empty(2**14, device='cuda') for _ in range(3000)]")
+    reserved = notebook.value("torch.cuda.memory_reserved()")
+    predicted = notebook.value("nbmem.cleanup('rows', undo=False).predicted_returned['cuda:0']")
+    assert predicted == reserved - notebook.value("torch.cuda.memory_reserved()") > 180 * MIB
+
+
 def test_cache_is_not_a_leak(notebook):
     (line,) = notebook.run("%%memtrack\nmib(200);").text.splitlines()
     assert line.startswith("cuda:0 +0 B, peak +200 MiB") and line.endswith("is only cache")

@@ -209,8 +209,13 @@ def test_another_library_in_the_kernel(notebook):
     assert "End those" not in hidden
 
 
-def test_fragmentation(notebook):
-    notebook.run("pins = [mib(4) for _ in range(160)][::5]")
+@pytest.mark.parametrize(
+    "pins",
+    ["[mib(4) for _ in range(160)][::5]", "[torch.empty(2**14, device='cuda') for _ in range(10_240)][::5]"],
+    ids=["a few", "a batch"],
+)
+def test_fragmentation(notebook, pins):
+    notebook.run(f"pins = {pins}")
     text = explained(notebook, "mib(256)")
     assert "Fragmentation" in text
     assert "That would be enough" in text

@@ -41,6 +41,9 @@ def test_past_its_budget_a_walk_is_partial_and_removes_only_what_is_named(notebo
         "other = rows[1500][0][1:]",
         "other = rows[1500][0].detach()",
         "other = rows[1500][0].numpy()",
+        # Some of these lie between the members of a batch, wherever malloc has put those.
+        "other = [row[0].numpy() for row in rows[7::20]]",
+        "other = [torch.from_numpy(row[1]['a']) for row in rows[7::20]]",
         "other = rows[1500][0].untyped_storage()",
         "other = rows[1500][1]['a'][1:]",
         "other = mib(1); rows[1500][0].note = other",

@@ -181,7 +181,7 @@ class CudaLedger(Ledger):
     def would_return(self, freed: Sequence[Extent], allocated: int = 0) -> int | None:
         if allocated or not self.allocator:  # Where new tensors will land is the allocator's choice.
             return None
-        return self.allocator.cached(buffer.address for buffer in freed if not buffer.pool)
+        return self.allocator.cached(at for each in freed if not each.pool for at in each.addresses)
 
     def limit_other_libraries(self) -> str:
         return " ".join(advice for module, advice in _OTHER_LIBRARIES.items() if module in sys.modules)

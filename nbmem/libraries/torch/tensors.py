@@ -15,7 +15,7 @@ from itertools import compress, filterfalse, repeat
 from typing import Any, NamedTuple
 
 from nbmem.devices.host import malloc
-from nbmem.heap import LARGE_BUFFER, Allocation, Batch, Extent, Reader, safe_access
+from nbmem.heap import LARGE_BUFFER, Allocation, Batch, Extent, Reader, no_address, safe_access
 from nbmem.heap.walk import classes_of
 from nbmem.libraries.torch import parked
 
@@ -298,7 +298,7 @@ class StorageReader(Reader):
             if first := self.extent(here[0]):
                 parts = () if first.device == "cpu" else tuple(map(self._base.data_ptr, here))
                 nbytes = sum(map(self._base.nbytes, here))
-                extent = Extent(first.device, first.address, nbytes, own=True, parts=parts)
+                extent = Extent(first.device, no_address(here[0]), nbytes, own=True, parts=parts)
                 yield Allocation(self.noun, extent, len(here), (here[0], first))
 
 
