@@ -259,13 +259,23 @@ def graphs(failure: Failure) -> Cause | None:
 
 
 def long_graphs(failure: Failure) -> Cause | None:
-    """Graphs that the walk batched or could not finish. Their nodes take RAM, even after each backward."""
+    """Graphs whose nodes themselves take the RAM, as they do even after each backward."""
     snapshot, heap = failure.snapshot, failure.snapshot.heap
     unseen = failure.taken - failure.size(failure.own)
     if not failure.is_ram or unseen <= thresholds.CAUSE_SHARE * failure.taken:
         return None
-    long = heap.below(heap.above([*snapshot.skipped, *heap.batches]) & snapshot.graph_nodes)
-    nodes = sorted(long & snapshot.graph_nodes & heap.masks.keys())
+    nodes = sorted(snapshot.graph_nodes & heap.masks.keys())
+    if snapshot.is_partial:  # Only a graph that the walk has not seen node by node can be that long.
+        long = heap.below(heap.above([*snapshot.skipped, *heap.batches]) & snapshot.graph_nodes)
+        nodes = [node for node in nodes if node in long]
+    by_mask = Counter[int]()
+    for node in nodes:
+        by_mask[heap.masks[node]] += (heap.batches.get(node) or heap.readers[node]).overhead
+    if (
+        not snapshot.is_partial
+        and thresholds.MOST_OVERHEAD * by_mask.total() < thresholds.CAUSE_SHARE * unseen
+    ):
+        return None
     leaves = (node for node in nodes if autograd.leaf_of(heap.objects[node]) is not None)
     in_batches = sum((each.references for each in heap.batches.values()), Counter[int]())
     repeats = max(
@@ -273,15 +283,18 @@ def long_graphs(failure: Failure) -> Cause | None:
     )
     if repeats < thresholds.MANY_PASSES:
         return None
-    by_mask = Counter(heap.masks[node] for node in nodes)
-    variable = snapshot.paths.variable(max(nodes, key=lambda node: by_mask[heap.masks[node]]))
+    typical = max(nodes, key=lambda node: by_mask[heap.masks[node]])
+    variable, owners = snapshot.paths.variable(typical), heap.owners_of([typical])
     summary = (
         f"Autograd graphs are probably piling up: {variable} keeps a great many graph nodes, "
         f"which go through the same weights at least {repeats:,} times."
     )
-    remedies = count_passes(snapshot, nodes)._replace(repeats=repeats).remedies
-    way_out = advice_if_partial(snapshot) if snapshot.is_partial else failure.before_another_try()
-    return Cause("graphs", unseen, summary, f"{remedies}\n{way_out}".strip())
+    advice = count_passes(snapshot, nodes)._replace(repeats=repeats).remedies
+    if owners and all(owner.kind in REMOVABLE for owner in owners):
+        # A plan counts only buffers, so it would find little or nothing to free here.
+        command = " ".join(["%memclean", *names(owners), "--no-undo"])
+        advice += f"\nBefore another try, `{command}` removes them for good."
+    return Cause("graphs", unseen, summary, advice)
 
 
 def trials(failure: Failure) -> Cause | None:

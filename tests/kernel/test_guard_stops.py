@@ -641,7 +641,7 @@ def test_after_a_stop_the_largest_holder_is_named_and_can_be_removed(kernel, roo
     size = limit(kernel, room)
     outcome = kernel.run("for i in range(10**6): losses.append(m(x).mean())", raises=True)
     assert "%memclean losses --no-undo" in outcome.text
-    assert "largest holder is `losses`" in kernel.run("%memreport").text
+    assert re.search("^losses ", kernel.run("%memreport").text, re.MULTILINE)
     assert "--no-undo" in kernel.run("%memclean losses", raises=True).error
     kernel.run("%memclean losses --no-undo")
     assert size - anonymous(kernel.process.pid) > 0.6 * room * MIB
@@ -676,6 +676,35 @@ def test_a_sum_of_losses_that_is_too_long_to_walk_is_not_a_job_too_large(kernel,
     assert "too large" not in text
     kernel.run(re.search("`(%memclean .*?)`", text)[1])
     assert size - anonymous(kernel.process.pid) > 120 * MIB
+
+
+@pytest.mark.parametrize("is_partial", [False, True], ids=["whole", "partial"])
+@pytest.mark.parametrize(
+    "growing",
+    [
+        "kept = again = []\nfor _ in range(N): kept.append(m(x).mean())\nraise MemoryError",
+        "kept = 0\nfor _ in range(N): kept += m(x).mean()\nraise MemoryError",
+        "def f(kept):\n    for _ in range(N): kept.append(m(x).mean())\n    raise MemoryError\nf([])",
+    ],
+    ids=["a list with two names", "one graph", "a local"],
+)
+@with_torch
+def test_piled_up_graphs_get_a_command_that_frees_them(kernel, growing, is_partial):
+    """The room that a stop leaves decides whether the walk is partial, so both must give one."""
+    kernel.cells(TINY, "N = 20_000", f"%config Nbmem.walk_memory = '{8 if is_partial else 512}MiB'")
+    start = anonymous(kernel.process.pid)
+    text = kernel.run(growing, raises=True).text
+    grown = anonymous(kernel.process.pid) - start
+    assert "probably piling up" in text and kernel.value("nbmem.report().partial") == is_partial
+    kernel.run(re.search("`(%memclean .*?)`", text)[1])
+    assert anonymous(kernel.process.pid) - start < grown / 2
+
+
+@with_torch
+def test_a_few_thousand_graphs_are_not_blamed_for_a_large_temporary(kernel):
+    kernel.cells(TINY, "losses = [m(x).mean() for _ in range(3000)]")
+    code = "temporary = np.ones(2**25); time.sleep(0.5); del temporary; raise MemoryError"
+    assert "The job is too large: it had taken 2" in kernel.run(code, raises=True).text
 
 
 @with_torch
