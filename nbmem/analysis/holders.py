@@ -239,9 +239,12 @@ def advice_if_partial(snapshot: Snapshot, rows: Sequence[Holder] | None = None) 
     row = next((row for row in rows if row.name.isidentifier() or row._binding), None)
     if row is None:
         return f"Make room with `del`, or {more}."
+    heap = snapshot.heap
+    same = (each for root in heap.roots if root.owner.name == row.name for each in heap.roots_at[root.node])
+    targets = dict.fromkeys([row.name, *(each.owner.name for each in same if each.owner.kind in REMOVABLE)])
     return (
         f"The largest holder is `{row.name}`, with about {size(row.reachable)} or more. "
-        f"`%memclean {row.name} --no-undo` removes it. If there is room, {more}."
+        f"`%memclean {' '.join(targets)} --no-undo` removes it. If there is room, {more}."
     )
 
 

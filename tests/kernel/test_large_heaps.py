@@ -1,5 +1,7 @@
 """Budgets, interrupts, and the short cuts that large heaps take."""
 
+import re
+
 import pytest
 
 from support import needs_linux
@@ -30,6 +32,16 @@ def test_past_its_budget_a_walk_is_partial_and_removes_only_what_is_named(notebo
     notebook.cells("watch = weakref.ref(data.untyped_storage())", "%memclean data", "assert watch() is None")
     notebook.cells("%memundo", "assert data.sum() == 2**20", "%memclean rows --no-undo")
     assert notebook.value("'rows' in globals()") is False
+
+
+@pytest.mark.parametrize("other_name", ["pass", "again = rows", "rows"])
+def test_the_command_of_a_partial_report_frees_the_largest_holder(notebook, budget, other_name):
+    notebook.cells(
+        "rows = [torch.ones(2**10) for _ in range(5000)]; watch = weakref.ref(rows[9])", other_name
+    )
+    budget("walk_seconds = 0")
+    notebook.run(re.search("`(%memclean .*?)`", notebook.run("%memreport").text)[1])
+    assert notebook.value("watch() is None")
 
 
 @pytest.mark.parametrize(
