@@ -262,7 +262,8 @@ def long_graphs(failure: Failure) -> Cause | None:
     """Graphs whose nodes themselves take the RAM, as they do even after each backward."""
     snapshot, heap = failure.snapshot, failure.snapshot.heap
     unseen = failure.taken - failure.size(failure.own)
-    if not failure.is_ram or unseen <= thresholds.CAUSE_SHARE * failure.taken:
+    least = max(thresholds.CAUSE_SHARE * failure.taken, thresholds.SIGNIFICANT_SHARE * failure.used)
+    if not failure.is_ram or unseen <= least:
         return None
     nodes = sorted(snapshot.graph_nodes & heap.masks.keys())
     if snapshot.is_partial:  # Only a graph that the walk has not seen node by node can be that long.
@@ -284,17 +285,25 @@ def long_graphs(failure: Failure) -> Cause | None:
     if repeats < thresholds.MANY_PASSES:
         return None
     typical = max(nodes, key=lambda node: by_mask[heap.masks[node]])
-    variable, owners = snapshot.paths.variable(typical), heap.owners_of([typical])
+    variable = snapshot.paths.variable(typical)
     summary = (
         f"Autograd graphs are probably piling up: {variable} keeps a great many graph nodes, "
         f"which go through the same weights at least {repeats:,} times."
     )
-    advice = count_passes(snapshot, nodes)._replace(repeats=repeats).remedies
-    if owners and all(owner.kind in REMOVABLE for owner in owners):
-        # A plan counts only buffers, so it would find little or nothing to free here.
+    remedies = count_passes(snapshot, nodes)._replace(repeats=repeats).remedies
+    return Cause("graphs", unseen, summary, f"{remedies}\n{_without_graph(failure, typical)}".strip())
+
+
+def _without_graph(failure: Failure, node: int) -> str:
+    """How to free the graph that has `node`. A plan counts only buffers, so it may see nothing to free."""
+    snapshot, heap = failure.snapshot, failure.snapshot.heap
+    owners = heap.owners_of([node])
+    named = heap.cut_of(owner for owner in owners if owner.kind is Kind.NAME).targets
+    has_model = heap.below(named, avoid=snapshot.graph_nodes) & (snapshot.modules | snapshot.optimizers)
+    if owners and not has_model and all(owner.kind in REMOVABLE for owner in owners):
         command = " ".join(["%memclean", *names(owners), "--no-undo"])
-        advice += f"\nBefore another try, `{command}` removes them for good."
-    return Cause("graphs", unseen, summary, advice)
+        return f"Before another try, `{command}` removes {wording.code(names(owners))} for good."
+    return advice_if_partial(snapshot) if snapshot.is_partial else failure.before_another_try()
 
 
 def trials(failure: Failure) -> Cause | None:

@@ -45,6 +45,12 @@ def limit(kernel, room_in_mib=400):
     return size
 
 
+def explanation(kernel, code):
+    """Without a limit of the kernel's own, the other processes on a busy machine would be the cause."""
+    limit(kernel, 1000)
+    return kernel.run(code, raises=True).text
+
+
 @with_torch
 def test_a_list_of_tiny_graphs_is_named_and_there_is_room_to_explain(kernel):
     kernel.run(f"{TORCH}\nm, x, losses = nn.Linear(4, 4), torch.ones(2, 4), []")
@@ -692,25 +698,32 @@ def test_a_sum_of_losses_that_is_too_long_to_walk_is_not_a_job_too_large(kernel,
 def test_piled_up_graphs_get_a_command_that_frees_them(kernel, growing, is_partial):
     """The room that a stop leaves decides whether the walk is partial, so both must give one."""
     kernel.cells(TINY, "N = 20_000", f"%config Nbmem.walk_memory = '{8 if is_partial else 512}MiB'")
-    start = anonymous(kernel.process.pid)
-    text = kernel.run(growing, raises=True).text
-    grown = anonymous(kernel.process.pid) - start
+    text = explanation(kernel, growing)
     assert "probably piling up" in text and kernel.value("nbmem.report().partial") == is_partial
-    kernel.run(re.search("`(%memclean .*?)`", text)[1])
-    assert anonymous(kernel.process.pid) - start < grown / 2
+    kernel.cells("watch = weakref.ref(x.untyped_storage()); del x", "assert watch()")
+    kernel.cells(re.search("`(%memclean .*?)`", text)[1], "assert watch() is None")
 
 
 @with_torch
-def test_a_few_thousand_graphs_are_not_blamed_for_a_large_temporary(kernel):
+def test_the_command_for_piled_up_graphs_spares_a_model(kernel):
+    kernel.cells(TINY, "m.history = []")
+    code = "for _ in range(20_000): m.history.append(m(x).mean())\nraise MemoryError"
+    text = explanation(kernel, code)
+    assert "probably piling up" in text and "%memclean m" not in text
+
+
+@pytest.mark.parametrize("mib", [256, 1, 0])
+@with_torch
+def test_a_few_thousand_graphs_are_not_blamed_for_another_allocation(kernel, mib):
     kernel.cells(TINY, "losses = [m(x).mean() for _ in range(3000)]")
-    code = "temporary = np.ones(2**25); time.sleep(0.5); del temporary; raise MemoryError"
-    assert "The job is too large: it had taken 2" in kernel.run(code, raises=True).text
+    code = f"temporary = np.ones({mib} * 2**17); time.sleep(0.5); del temporary; raise MemoryError"
+    assert "The job is too large" in explanation(kernel, code)
 
 
 @with_torch
 def test_a_partial_walk_does_not_prove_that_the_job_is_too_large(kernel):
     kernel.cells(TINY, "out = m(x)", "%config Nbmem.walk_seconds = 0.000001")
-    text = kernel.run("raise MemoryError", raises=True).text
+    text = explanation(kernel, "raise MemoryError")
     assert "The job may be too large" in text and "leaks were not looked for" in text
 
 
