@@ -51,11 +51,13 @@ def stop(kernel, code):
 @pytest.mark.parametrize("room", [25, 200])
 @pytest.mark.parametrize(
     "code",
-    ["[chunk() for _ in range(999)]", "alias = feats; new = chunk(6); [chunk(2) for _ in range(999)]"],
+    ["[slowly() for _ in range(999)]", "alias = feats; new = chunk(6); [slowly(2) for _ in range(999)]"],
     ids=["untouched", "a new name"],
 )
 def test_a_variable_that_does_not_grow_is_only_called_the_largest(kernel, code, room):
     kernel.run("feats = [np.ones(2**17) for _ in range(300)]")
+    # With little room, a busy machine could pass the limit between two of the guard's samples.
+    kernel.run(f"def slowly(mib=1): return time.sleep(0.5 * mib / {room}) or chunk(mib)")
     kernel.limit(room)
     outcome = stop(kernel, code)
     assert "is growing" not in outcome.error + outcome.text
