@@ -99,11 +99,15 @@ class Started:
     """
 
     def __init__(self, result: Cleanup, heap: Heap, plan: Plan) -> None:
-        self._result, self._allocated = result, plan.allocates
+        # Only some of these batches' buffers may die, which one weak reference cannot show.
+        in_part = heap.below(node for _, node in heap.inexact_edges) & heap.below(plan.cut().targets)
+        in_part = {node for node in in_part - plan.buffers if heap.count([node]) > 1 and node in heap.buffers}
+        self._result = replace(result, _is_partial=True) if in_part else result
+        self._allocated = plan.allocates
         self._dead: list[weakref.ref[object]] = []
         self._buffers: list[tuple[Extent, list[weakref.ref[object]]]] = []
         for node, buffer in () if result.dry_run else heap.buffers.items():
-            if watches := self._watch(heap.objects[node]):
+            if node not in in_part and (watches := self._watch(heap.objects[node])):
                 self._buffers.append((buffer, watches))
             elif node in plan.buffers:
                 holders = (heap.objects[parent] for parent in heap.parents[node] if parent in plan.dying)
@@ -112,7 +116,7 @@ class Started:
                 self._buffers.append((buffer, watches))
 
     def _watch(self, obj: object) -> list[weakref.ref[object]]:
-        # Nothing else holds a batch's buffers, so they die together.
+        # A batch's buffers die together unless something holds a part of its graph.
         if type(obj) is Allocation and obj.dated_by:
             obj = obj.dated_by[0]
         with contextlib.suppress(TypeError):

@@ -158,7 +158,10 @@ def _add_if_deleted(plan: Plan, snapshot: Snapshot, name: str) -> bool:
 
 def what_is_left(plan: Plan, snapshot: Snapshot) -> list[str]:
     """A note on each of the largest findings that `plan` does not free, with the command that does."""
-    left = (each for each in diagnose(snapshot) if 2 * len(each.buffers - plan.buffers) > len(each.buffers))
+    count = snapshot.heap.count
+    left = (
+        each for each in diagnose(snapshot) if 2 * count(each.buffers - plan.buffers) > count(each.buffers)
+    )
     findings = sorted((f for each in left for f in findings_of(snapshot, each)), key=lambda f: -f.bytes)
     # They keep the numbers that are on the screen, and come in that order.
     shown = [

@@ -247,7 +247,11 @@ class Reader:
         return repeat(0)
 
     def memory_of(self, objects: list[Any]) -> Iterable[Allocation]:
-        """All their extents, as one allocation for each device. That is no range, so it has `no_address`."""
+        """All their extents, as one allocation for each device.
+
+        That is no range, so it has `no_address`. If one cell made most of them, it made the middle one, which
+        therefore dates it.
+        """
         return ()
 
     def connected(

@@ -217,9 +217,9 @@ class ArrayReader(Reader):
 
     def memory_of(self, objects: list[Any]) -> Iterator[Allocation]:
         owners = [each for each in objects if each.base is None and each.nbytes]
-        if owners and (first := self.extent(owners[0])):
-            extent = Extent("cpu", no_address(owners[0]), sum(map(_getter("nbytes"), owners)), own=True)
-            yield Allocation(self.noun, extent, len(owners), (owners[0], first))
+        if owners and (one := self.extent(middle := owners[len(owners) // 2])):
+            extent = Extent("cpu", no_address(middle), sum(map(_getter("nbytes"), owners)), own=True)
+            yield Allocation(self.noun, extent, len(owners), (middle, one))
 
     def start(self, obj: Any) -> int:
         return int(field(obj, "__array_interface__")["data"][0])

@@ -216,7 +216,7 @@ def class_attribute(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | N
 
 
 def hook(snapshot: Snapshot, holder: IndirectHolder) -> Diagnosis | None:
-    has_many = len(holder.buffers) >= thresholds.RECORDS_PER_HOOK * len(holder.nodes)
+    has_many = snapshot.heap.count(holder.buffers) >= thresholds.RECORDS_PER_HOOK * len(holder.nodes)
     if not (holder.dropped or has_many or holder.cells >= thresholds.FILLING_CELLS):
         return None
     tables = snapshot.module_tables(models.HOOK_TABLES).intersection(snapshot.parents_of(holder.nodes))

@@ -80,6 +80,13 @@ def test_a_batch_has_the_size_of_its_members(notebook, twist):
     assert notebook.value("ask(lambda snapshot: len(snapshot.heap.buffers))") < 3000
 
 
+@pytest.mark.parametrize("item", ["torch.ones(2**10)", "np.ones(2**9)"])
+def test_a_batch_has_the_cell_that_made_most_of_it(notebook, item):
+    notebook.run(f"rows = [{item} for _ in range(10)]")
+    notebook.run(f"rows += [{item} for _ in range(1100)]; cell = len(In) - 1")
+    assert notebook.value("[h.cell for h in nbmem.report().holders if h.name == 'rows'] == [cell]")
+
+
 @pytest.mark.parametrize("needle", ["mib(8)", "np.ones(2**20)"])
 def test_a_buffer_among_a_great_many_plain_lists_is_found_and_undone(notebook, needle):
     notebook.run(f"rows = [[n] for n in range(200_000)]; rows[77_777].append({needle})")
@@ -195,18 +202,20 @@ def test_deleted_items_are_found_among_many(notebook):
 
 
 @needs_linux
-def test_many_nodes_are_named_as_what_takes_the_ram(notebook):
-    notebook.run("total = sum([torch.ones(1, requires_grad=True)] * 200_000)")
-    (note,) = [each for each in notebook.report()["notes"] if "autograd nodes in `total`" in each]
-    measured = notebook.run("""
-        import ctypes, psutil
-        def level():
-            ctypes.CDLL(None).malloc_trim(0)
-            return psutil.Process().memory_info().rss / 2**20
-        before = level()
-        del total
-        print(before - level())
-    """)
+def test_many_nodes_are_named_as_what_takes_the_ram():
+    with Kernel() as kernel:  # What earlier tests leave in malloc would change how far the level falls.
+        kernel.cells("%load_ext nbmem", "import nbmem, torch")
+        kernel.run("total = sum([torch.ones(1, requires_grad=True)] * 200_000)")
+        (note,) = [each for each in kernel.report()["notes"] if "autograd nodes in `total`" in each]
+        measured = kernel.run("""
+            import ctypes, psutil
+            def level():
+                ctypes.CDLL(None).malloc_trim(0)
+                return psutil.Process().memory_info().rss / 2**20
+            before = level()
+            del total
+            print(before - level())
+        """)
     assert float(note.split()[1]) == pytest.approx(float(measured.stdout), rel=0.25)
 
 
@@ -250,7 +259,7 @@ def test_the_first_search_for_arrays_is_made_only_if_ram_is_unexplained(in_libra
             from nbmem.heap import gc_queries
             calls, search = [], gc_queries.untracked
             gc_queries.untracked = lambda *args, **kwargs: calls.append(1) or search(*args, **kwargs)
-            data, json.kept = np.ones(512 * 2**17), np.ones({in_library} * 2**17)
+            data, json.kept = np.ones(1024 * 2**17), np.ones({in_library} * 2**17)
         """)
         holders = kernel.value("[h.name for h in nbmem.report().holders]")
         assert (kernel.value("len(calls)"), "json.kept" in holders) == (searches, bool(in_library))

@@ -132,6 +132,8 @@ def test_a_report_says_the_same_with_far_fewer_nodes(request, name):
     ("code", "kind"),
     [
         ("table = torch.ones(N * 8, 256); rows = list(table[:N]); del table", "slice"),
+        ("table = torch.ones(N * 8, 256); rows = list(table[:N]); row = rows[0]; del table", "slice"),
+        ("table = np.ones((N * 8, 128)); rows = list(table[:N]); row = rows[-1]; del table", "slice"),
         ("rows = [[np.ones(1024)[:2], n] for n in range(N)]", "slice"),
         ("rows = [lambda value=new(): value for _ in range(N)]", None),
         ("rows = [loss() for _ in range(N)]; library.kept = [each.grad_fn for each in rows[5:2000]]", None),
@@ -230,6 +232,30 @@ def test_a_graph_that_awaits_its_backward_stays_among_spent_ones(graphs, pending
         False,
         False,
     )
+
+
+@pytest.mark.parametrize("kept", ["rows[1500:]", "rows[:1500] + rows[3000:]", "rows[1::2]"])
+def test_a_batch_that_dies_in_part_is_not_all_called_freed(graphs, kept):
+    graphs.run(f"""
+        rows = [loss() for _ in range(3 * N)]
+        total, targets = sum({kept}), storages(each.grad_fn._saved_target for each in rows)
+    """)
+    result = graphs.value("nbmem.cleanup('rows', undo=False)")
+    # Each loss has 1 KiB itself, and its graph has two more buffers of that size.
+    freed = 1024 * (3 * 7500 - 2 * graphs.value("alive(targets)"))
+    assert 0 < result.freed["cpu"] <= freed
+    assert result.freed["cpu"] == freed or str(result).startswith(("Freed at least", "Gave back"))
+
+
+def test_hooks_that_share_a_long_list_are_found(heap):
+    heap.run("""
+        layers = nn.Sequential(*(nn.Tanh() for _ in range(10)), nn.Linear(1024, 1))
+        def record(kept):
+            for layer in layers[:10]: layer.register_forward_hook(lambda *args: kept.append(args[2]))
+        record([])
+        for _ in range(200): layers(torch.ones(1024))
+    """)
+    assert heap.value("[each.kind for each in nbmem.report().findings]")[:1] == ["hook"]
 
 
 def test_a_cleanup_gives_no_nodes_to_what_it_leaves(heap):

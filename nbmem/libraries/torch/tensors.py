@@ -295,11 +295,11 @@ class StorageReader(Reader):
         devices = list(map(self._device, objects))
         for device in dict.fromkeys(devices):
             here = list(compress(objects, map(device.__eq__, devices)))
-            if first := self.extent(here[0]):
-                parts = () if first.device == "cpu" else tuple(map(self._base.data_ptr, here))
+            if one := self.extent(middle := here[len(here) // 2]):
+                parts = () if one.device == "cpu" else tuple(map(self._base.data_ptr, here))
                 nbytes = sum(map(self._base.nbytes, here))
-                extent = Extent(first.device, no_address(here[0]), nbytes, own=True, parts=parts)
-                yield Allocation(self.noun, extent, len(here), (here[0], first))
+                extent = Extent(one.device, no_address(middle), nbytes, own=True, parts=parts)
+                yield Allocation(self.noun, extent, len(here), (middle, one))
 
 
 def results_in(batch: Batch) -> list[Any]:
