@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from jupyter_client import BlockingKernelClient, write_connection_file
 
-from support.kernel import TIMEOUT, Kernel, environment_in
+from support.kernel import TIMEOUT, Kernel, address, environment_in
 
 
 @functools.cache
@@ -60,7 +60,7 @@ class ForkedKernel(Kernel):
         if sys.platform != "linux":  # Elsewhere, a fork is not safe.
             return super()._start(folder, variables)
         file = str(Path(folder, "kernel.json"))
-        write_connection_file(file, ip="127.0.0.1", key=secrets.token_hex().encode())
+        write_connection_file(file, key=secrets.token_hex().encode(), **address())
         server, _ = _server(self._imports, frozenset(variables.items()))
         print(json.dumps([folder, environment_in(folder) | variables]), file=server.stdin, flush=True)
         manager, client = _Manager(int(server.stdout.readline())), BlockingKernelClient()
