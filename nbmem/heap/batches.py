@@ -20,7 +20,6 @@ from typing import Any
 from nbmem.heap import LARGE_BUFFER, Batch, Reader, checkpoint, safe_access
 from nbmem.heap.sampling import size_function
 from nbmem.heap.walk import C_SPEEDUP, CHUNK, CONTAINER, IGNORED, MOST_ITEMS, PLAIN, Waiting, Walk
-from nbmem.thresholds import SLICE_SHARE
 
 _MOST_GRAPH_NODES = 32 * CHUNK  # The rest of the graph goes into further batches.
 _MEMBER_COST = 1 / 3  # in references
@@ -234,11 +233,9 @@ class _Candidate:
         if (nbytes := kind.shown_bytes(obj)) < LARGE_BUFFER:
             return node is not None or bool(kind.batchable([obj], walk.index))
         named = (root.node for root in walk.roots if root.node in walk.readers)
-        # A name for a small slice is no name for its base.
+        # A view's name only counts if it shows most of its base.
         views = (each for each in named if node == each or node in walk.kids[each])
-        return any(
-            walk.readers[each].shown_bytes(walk.objects[each]) > SLICE_SHARE * nbytes for each in views
-        )
+        return any(2 * walk.readers[each].shown_bytes(walk.objects[each]) > nbytes for each in views)
 
     def attach(self) -> None:
         walk, (parent, _, places) = self._walk, self._waiting
