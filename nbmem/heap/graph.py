@@ -77,11 +77,16 @@ class Heap:
         self.roots.append(Root(owner, owner.name, node))
 
     def _representative(self, loop: list[int]) -> int:
-        """The member of a cycle that a person would recognise: a plain instance, or else the first found."""
+        """The member of a cycle that a person would recognise: a plain instance, or else a tensor or array.
 
-        def rank(node: int) -> tuple[bool, bool, int]:
-            module = safe_access.class_module(type(self.objects[node]))
-            return module in ("", "collections") or node in self.readers, module != "__main__", node
+        Fixes quote its title, so that must not depend on the order in which the members were found.
+        """
+
+        def rank(node: int) -> tuple[bool, bool, bool, str, int]:
+            module, reader = safe_access.class_module(type(self.objects[node])), self.readers.get(node)
+            is_plain = module not in ("", "collections") and not reader
+            is_data = reader is not None and not reader.is_graph and node not in self.batches
+            return not is_plain, module != "__main__", not is_data, self.title(node), node
 
         return min(loop, key=rank)
 

@@ -157,7 +157,9 @@ def _fix_and_advice(snapshot: Snapshot, diagnosis: Diagnosis) -> tuple[str | Non
 def _through_nbmem(kind: str, paths: tuple[str, ...]) -> str:
     """The fix for what no Python expression leads to, such as a cycle with no name."""
     is_it = f"f.kind == {kind!r}" + "".join(f" and {path!r} in f.paths" for path in paths[:1])
-    return f"{code.NBMEM}(*[f for f in nbmem.report().findings if {is_it}], undo=False)"
+    # Run again, it must do nothing. A cleanup with no target would take the safe findings for good.
+    cleanups = f"nbmem.cleanup(f, undo=False) for f in nbmem.report().findings if {is_it}"
+    return f"import nbmem; next(({cleanups}), None)"
 
 
 def diagnosis_for(snapshot: Snapshot, finding: Finding) -> Diagnosis | None:

@@ -597,3 +597,22 @@ def test_a_scripts_globals_that_its_functions_need_are_left_alone(notebook):
     assert (finding["kind"], finding["bytes"]) == ("script", 16 * MIB)
     notebook.run("nbmem.cleanup(*nbmem.report().findings);")
     assert notebook.value("size()") == 2**21
+
+
+@pytest.mark.parametrize("between", ["gc.collect()", "pass"])
+def test_the_fix_for_a_cycle_with_no_name_finds_it_again_and_then_does_nothing(notebook, between):
+    """A collection changes the order in which a search of the heap meets the weight and its gradient."""
+    notebook.run(f"""
+        gc.disable()
+        weight = nn.Parameter(mib(8)); {between}
+        watch = weakref.ref(weight.untyped_storage())
+        weight.grad = torch.autograd.grad((weight * weight).sum(), weight, create_graph=True)[0]
+        del weight
+    """)
+    (finding,) = notebook.accusations()
+    notebook.cells("gc.enable(); gc.collect();", "mib(2)")
+    assert finding["paths"] == ["<Parameter in an uncollectable cycle>"]
+    assert "Freed 16 MiB" in notebook.run(finding["fix"]).text
+    assert notebook.value("watch() is None")
+    assert notebook.run(finding["fix"]).text == ""
+    assert notebook.value("sum(map(torch.is_tensor, Out.values()))") == 1
