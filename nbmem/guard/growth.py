@@ -240,7 +240,8 @@ def list_variables(scope: Scope, generators: Iterable[Any] = ()) -> Iterator[tup
     running = [(threads.get(thread, ""), frame) for thread, frame in reversed(frames.running())]
     paused = map(_paused_frame, generators)
     for thread, frame in [*running, *(("", frame) for frame in paused if frame)]:
-        is_relevant = frames.frame_module(frame) and not frames.is_kernel_frame(frame)
+        is_internal = frames.is_kernel_frame(frame) or frames.is_own(frame)
+        is_relevant = frames.frame_module(frame) and not is_internal
         # In a forward pass, whichever variable has the newest activation would be blamed for them all.
         # An optimizer's own lists fill up anew in every step.
         if is_relevant and not models.forward_calls(frame) and not models.is_optimizers_frame(frame):

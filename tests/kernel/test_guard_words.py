@@ -64,6 +64,14 @@ def test_a_variable_that_does_not_grow_is_only_called_the_largest(kernel, code, 
     assert "The largest holder is feats, with about 300 MiB" in outcome.error
 
 
+def test_nbmems_own_variables_are_never_named(kernel):
+    """Its history has the size of each list that was deleted."""
+    kernel.cells("words = [str(n) * 200 for n in range(150_000)]", "len(words)", "del words")
+    kernel.limit(200)
+    error = stop(kernel, "[chunk() for _ in range(999)]").error
+    assert "No variable was seen to keep growing" in error and "largest holder" not in error
+
+
 def test_a_variable_too_deep_to_measure_is_not_suspected_in_a_cell_that_ignores_it(kernel):
     kernel.run("chain = None\nfor _ in range(20_000): chain = [chain]")
     kernel.limit(100)
