@@ -3,6 +3,7 @@
 import pytest
 
 from support import needs_glibc
+from support.forked import ForkedKernel
 from support.kernel import MIB, Kernel
 
 
@@ -150,7 +151,16 @@ def test_a_huge_dataset_does_not_blur_the_rest(notebook):
     assert made_in(notebook)["model"] == made.count
 
 
-def test_change_peak_and_time(notebook):
+@pytest.fixture
+def new_notebook():
+    """An earlier test may have set a higher record for the shared kernel's RAM."""
+    with ForkedKernel("torch._dynamo", "pandas", "frozen") as kernel:
+        kernel.start_over()
+        yield kernel
+
+
+def test_change_peak_and_time(new_notebook):
+    notebook = new_notebook
     outcomes = notebook.cells(
         "import time; kept = mib(64); mib(512); time.sleep(0.2)",
         "temporary = mib(128); time.sleep(0.5); del temporary",

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from jupyter_client import BlockingKernelClient, write_connection_file
 
-from support.kernel import TIMEOUT, Kernel, address, environment_in
+from support.kernel import TIMEOUT, Kernel, address, connect, environment_in
 
 
 @functools.cache
@@ -65,6 +65,5 @@ class ForkedKernel(Kernel):
         print(json.dumps([folder, environment_in(folder) | variables]), file=server.stdin, flush=True)
         manager, client = _Manager(int(server.stdout.readline())), BlockingKernelClient()
         client.load_connection_file(file)
-        client.start_channels(hb=False)
-        client.wait_for_ready(TIMEOUT)
+        connect(client, hb=False)
         return manager, client
