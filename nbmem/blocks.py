@@ -21,6 +21,7 @@ from nbmem import wording
 VERDICT_LABELS = {"leak": "LEAK", "suspect": "SUSPECT", "cache": "NOT A LEAK"}
 OPEN_ROWS = 8  # Most tables fold their further rows.
 _TEXT_WIDTH = 110
+_NO_BREAK = "\0"  # It stands for a space at which text must not wrap.
 _TEXT_BAR_WIDTH = 40
 _OPEN_PATHS = 3  # A finding's further paths are folded.
 _OPEN_BRANCHES = 8  # So are a tree's further holders.
@@ -182,9 +183,8 @@ def _text_lines(block: Block) -> Iterator[str]:
     elif isinstance(block, DeviceBar):
         filled = -(-_TEXT_BAR_WIDTH * sum(part.nbytes for part in block.parts) // max(1, block.total))
         yield f"{block.title}  [{'#' * filled:<{_TEXT_BAR_WIDTH}}]"
-        yield from _wrapped(
-            ", ".join(f"{wording.size(part.nbytes)} {part.label}" for part in legend_of(block))
-        )
+        legend = (f"{wording.size(part.nbytes)} {part.label}" for part in legend_of(block))
+        yield from _wrapped(", ".join(each.replace(" ", _NO_BREAK) for each in legend))
     elif isinstance(block, Table):
         yield from _text_table(block)
     else:
@@ -213,9 +213,9 @@ def _text_branches(branches: Sequence[Branch], indent: str) -> Iterator[str]:
 
 def _wrapped(text: str) -> list[str]:
     # Code stays on one line, so that it can be copied.
-    unbreakable = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    unbreakable = re.sub("`[^`]*`", lambda code: code[0].replace(" ", _NO_BREAK), text)
     lines = textwrap.wrap(unbreakable, _TEXT_WIDTH - 4, break_long_words=False, break_on_hyphens=False)
-    return ["    " + line.replace("\0", " ") for line in lines]
+    return ["    " + line.replace(_NO_BREAK, " ") for line in lines]
 
 
 def _text_finding(block: FindingBox) -> Iterator[str]:

@@ -6,6 +6,7 @@ from html import unescape
 
 import pytest
 
+from nbmem.blocks import DeviceBar, Part, as_text
 from nbmem.records import ByName, Cleanup
 from support import needs_glibc
 from support.kernel import MIB
@@ -234,3 +235,11 @@ def test_parking_is_not_offered_for_a_deleted_name(notebook):
     notebook.cells(MODEL, "runs = [model]", "del model")
     text = notebook.run("%memreport").text
     assert "%memclean 1" in text and "%mempark" not in text
+
+
+@pytest.mark.parametrize("width", range(1, 12, 2))
+def test_a_long_legend_wraps_only_between_its_parts(width):
+    parts = [Part("x" * width, MIB, "cached"), *[Part("pinned cache", 64 * MIB, "cached")] * 9]
+    _, *legend = as_text([DeviceBar("RAM", parts, 1024 * MIB)]).splitlines()
+    assert len(legend) > 1
+    assert sum(line.count("64 MiB pinned cache") for line in legend) == 9
