@@ -91,6 +91,13 @@ def _purpose_for_saving(snapshot: Snapshot, plan: Plan) -> Purpose | None:
     return Purpose(batches=is_new, to_remove=paths)
 
 
+def _partly_freed_batches(heap: Heap, plan: Plan) -> set[int]:
+    """The memory of batches that may lose only some members, which one weak reference cannot show."""
+    held_in_part = heap.below(node for _, node in heap.inexact_edges) - plan.buffers
+    batches = {node for node in held_in_part if node in heap.buffers and heap.count([node]) > 1}
+    return batches and batches & heap.below(plan.cut().targets)
+
+
 class Started:
     """A cleanup whose changes are made. It refers to no object of the user's.
 
@@ -99,9 +106,7 @@ class Started:
     """
 
     def __init__(self, result: Cleanup, heap: Heap, plan: Plan) -> None:
-        # Only some of these batches' buffers may die, which one weak reference cannot show.
-        in_part = heap.below(node for _, node in heap.inexact_edges) & heap.below(plan.cut().targets)
-        in_part = {node for node in in_part - plan.buffers if heap.count([node]) > 1 and node in heap.buffers}
+        in_part = _partly_freed_batches(heap, plan)
         self._result = replace(result, _is_partial=True) if in_part else result
         self._allocated = plan.allocates
         self._dead: list[weakref.ref[object]] = []

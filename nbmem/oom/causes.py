@@ -266,7 +266,7 @@ def long_graphs(failure: Failure) -> Cause | None:
     if not failure.is_ram or unseen <= least:
         return None
     nodes = sorted(snapshot.graph_nodes & heap.masks.keys())
-    if snapshot.is_partial:  # Only a graph that the walk has not seen node by node can be that long.
+    if snapshot.is_partial:  # Sizes are unknown, so only graphs that were skipped or batched count as long.
         long = heap.below(heap.above([*snapshot.skipped, *heap.batches]) & snapshot.graph_nodes)
         nodes = [node for node in nodes if node in long]
     by_mask = Counter[int]()
