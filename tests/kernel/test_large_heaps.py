@@ -40,7 +40,9 @@ def test_the_command_of_a_partial_report_frees_the_largest_holder(notebook, budg
         "rows = [torch.ones(2**10) for _ in range(5000)]; watch = weakref.ref(rows[9])", other_name
     )
     budget("walk_seconds = 0")
-    notebook.run(re.search("`(%memclean .*?)`", notebook.run("%memreport").text)[1])
+    text = notebook.run("%memreport").text
+    assert "largest holder is `rows`" in text
+    notebook.run(re.search("`(%memclean .*?)`", text)[1])
     assert notebook.value("watch() is None")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jupyter_client import BlockingKernelClient, write_connection_file
 
-from support.kernel import TIMEOUT, Kernel, environment_in
+from support.kernel import TIMEOUT, Kernel, connect, environment_in
 
 _PROJECT = Path(__file__).parents[2]
 
@@ -71,9 +71,8 @@ class WindowsKernel(Kernel):
         process = subprocess.Popen(command, env=_environment(folder, variables), cwd=folder, **quiet)
         self.pid, client = process.pid, BlockingKernelClient()
         client.load_connection_file(str(file))
-        client.start_channels(hb=False)
         try:
-            client.wait_for_ready(TIMEOUT)
+            connect(client, hb=False)
         except BaseException:
             process.kill()
             raise
