@@ -15,6 +15,7 @@ from nbmem.devices.host import limits, malloc, workers
 from nbmem.guard.unfinished import Files
 from support import needs_glibc, needs_linux
 from support.kernel import MIB
+from support.limits import LIGHT, LimitedKernel, anonymous
 
 V2 = "30 23 0:26 {root} /sys/fs/cgroup rw,nosuid - cgroup2 cgroup2 rw\n"
 V1 = (
@@ -147,17 +148,45 @@ def test_workers_count_their_own_pages_and_not_the_shared_ones():
     assert 95 * MIB < added < 100 * MIB + len(shared) / 4
 
 
+BLOCKS = """
+import ctypes, mmap
+from concurrent.futures import ThreadPoolExecutor
+
+def blocks(mib):
+    return [bytearray(2048) for _ in range(mib * 512)]
+
+def leave_holes():
+    return blocks(200)[::500]
+"""
+# OpenBLAS maps 32 MiB for each of its threads, and each starts where an arena could with a chance of 1 in 32.
+UNWRITTEN_MAPPING = """
+region = mmap.mmap(-1, 2**27, mmap.MAP_PRIVATE, mmap.PROT_READ)
+start = -(-__import__("numpy").frombuffer(region).ctypes.data // 2**26) * 2**26
+assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), 2**25, mmap.PROT_READ | mmap.PROT_WRITE)
+"""
+
+
 @needs_glibc
-def test_malloc_cache_predicts_the_trim_and_then_falls(notebook):
-    notebook.cells("small = [torch.ones(2**13) for _ in range(8000)]", "kept = small[::100]; del small")
-    cached = notebook.report()["devices"]["cpu"]["cached"]
-    resident = "__import__('psutil').Process().memory_info().rss"
-    before = notebook.value(resident)
-    notebook.run("%memclean")
-    returned = before - notebook.value(resident)
-    assert returned > 200 * MIB
-    assert cached == pytest.approx(returned, rel=0.15)
-    assert notebook.report()["devices"]["cpu"]["cached"] < cached / 8
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["kept = leave_holes()"],
+        ["kept = leave_holes()", UNWRITTEN_MAPPING],
+        ["kept = ThreadPoolExecutor().submit(leave_holes).result()"],
+        ["kept = leave_holes()", "ThreadPoolExecutor().submit(lambda: len(blocks(40))).result()"],
+    ],
+    ids=["alone", "beside a library's mapping", "in a thread", "after a thread gave its own back"],
+)
+def test_malloc_cache_predicts_the_trim_and_then_falls(cells):
+    with LimitedKernel(*LIGHT) as kernel:
+        kernel.cells("%load_ext nbmem", "%memclean", BLOCKS, *cells)
+        cached = kernel.report()["devices"]["cpu"]["cached"]
+        before = anonymous(kernel.process.pid)
+        kernel.run("%memclean")
+        returned = before - anonymous(kernel.process.pid)
+        assert returned > 150 * MIB
+        assert cached == pytest.approx(returned, abs=16 * MIB)
+        assert kernel.report()["devices"]["cpu"]["cached"] < 16 * MIB
 
 
 @needs_linux

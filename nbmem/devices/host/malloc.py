@@ -9,16 +9,18 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import struct
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nbmem.devices.host import tcmalloc
 from nbmem.devices.host.systems import SYSTEM
-from nbmem.devices.host.systems.linux import MappedRange, read_mappings
+from nbmem.devices.host.systems.linux import read_mappings
 from nbmem.heap import safe_access
 from nbmem.wording import KIB, MIB
 
-_THREAD_ARENA_ALIGNMENT = 64 * MIB
+_THREAD_HEAP = 64 * MIB  # glibc gives threads heaps of up to this size, each at a multiple of it.
 _INFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _SECONDS_PER_CHUNK = 1e-7
 _PROBE_BYTES = 64 * KIB  # Freeing a block from 128 KiB would change how glibc places later ones.
@@ -105,8 +107,7 @@ def cached() -> int | None:
     if info is None:
         return None
     # Free pages that were trimmed or never written are not resident, and cannot be handed back.
-    arenas = filter(_is_arena, read_mappings(with_files=False))
-    absent = [SYSTEM.absent_bytes(each.start, each.end - each.start) for each in arenas]
+    absent = [SYSTEM.absent_bytes(*heap) for heap in _heaps()]
     resident = None if None in absent else max(0, info.free - sum(filter(None, absent)))
     last_cached = min((each for each in (resident, info.untrimmed) if each is not None), default=None)
     return last_cached
@@ -118,11 +119,30 @@ def why_cache_is_unknown() -> str:
     return "only tcmalloc and glibc's malloc, from 2.33 on, tell what they keep"
 
 
-def _is_arena(mapping: MappedRange) -> bool:
-    if mapping.path or mapping.permissions != "rw-p":
-        return mapping.path == "[heap]"
-    aligned = mapping.start % _THREAD_ARENA_ALIGNMENT == 0
-    return aligned and mapping.end - mapping.start <= _THREAD_ARENA_ALIGNMENT
+def _heaps() -> Iterator[tuple[int, int]]:
+    """The address and size of each range that malloc's count of free bytes covers."""
+    for start, end, permissions, path in read_mappings(with_files=False):
+        if path == "[heap]":
+            yield start, end - start
+        elif permissions == "rw-p" and start % _THREAD_HEAP == 0:
+            # Full heaps merge into one mapping, and a library's mapping can start here by chance.
+            for address in range(start, end, _THREAD_HEAP):
+                # glibc's `heap_info` points to its arena, which is at the start of the thread's first heap.
+                arena, _previous, size = _read_words(address, 3)
+                if not (0 < arena % _THREAD_HEAP < mmap.PAGESIZE and size <= _THREAD_HEAP):
+                    break
+                yield address, size
+
+
+def _read_words(address: int, count: int) -> tuple[int, ...]:
+    """Reading through /proc cannot crash on a bad address. That gives zeros."""
+    words = struct.Struct(f"{count}N")
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            memory.seek(address)
+            return words.unpack(memory.read(words.size))
+    except (OSError, ValueError, OverflowError, struct.error):
+        return (0,) * count
 
 
 def trim_call() -> tuple[str, tuple[int, ...]]:
@@ -142,11 +162,5 @@ def is_whole_allocation(address: int, nbytes: int) -> bool:
     """Whether malloc handed out just this range. Trust it only if it is true of a known allocation."""
     if _libc() is None or _is_tcmalloc():
         return False
-    try:
-        # The chunk's size precedes it. Reading it through /proc cannot crash on a bad address.
-        with open("/proc/self/mem", "rb", buffering=0) as memory:
-            memory.seek(address - 8)
-            chunk = int.from_bytes(memory.read(8), sys.byteorder) & ~7
-    except (OSError, ValueError, OverflowError):
-        return False
-    return nbytes <= chunk <= nbytes + 2 * mmap.PAGESIZE
+    chunk = _read_words(address - 8, 1)[0] & ~7  # The chunk's size precedes it.
+    return max(nbytes, 1) <= chunk <= nbytes + 2 * mmap.PAGESIZE
