@@ -137,15 +137,20 @@ def _kernel_name(name: str) -> str:
 def _started(name: str, path: Path, cells: list[Any]) -> Iterator[_Client]:
     """A kernel in the notebook's folder, with nbmem loaded."""
     notebook = nbformat.from_dict({"cells": cells, "metadata": {}})  # type: ignore[no-untyped-call]
-    client = _Client(notebook, kernel_name=name, store_widget_state=False)
     environment = os.environ | {"JPY_SESSION_NAME": str(path)}
     with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(
-                client.setup_kernel(cwd=str(path.parent), env=environment, stderr=subprocess.DEVNULL)
-            )
-        except Exception as error:
-            raise _Stop(Exit.NO_KERNEL, f"The kernel {name} did not start ({error}). Try --kernel.") from None
+        # Another process, such as a second check, can take a port that was chosen for the kernel.
+        for is_last_try in (False, True):
+            client = _Client(notebook, kernel_name=name, store_widget_state=False)
+            try:
+                stack.enter_context(
+                    client.setup_kernel(cwd=str(path.parent), env=environment, stderr=subprocess.DEVNULL)
+                )
+                break
+            except Exception as error:
+                if is_last_try:
+                    message = f"The kernel {name} did not start ({error}). Try --kernel."
+                    raise _Stop(Exit.NO_KERNEL, message) from None
         client.call("start()", Exit.NO_KERNEL, "Install this version of nbmem in that kernel's environment.")
         yield client
 

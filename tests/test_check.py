@@ -116,6 +116,24 @@ def test_a_kernel_that_cannot_be_used(check, tmp_path, monkeypatch, spec, expect
     assert (status, expected in output) == (4, True), output
 
 
+PORT_TAKEN_ONCE = """
+import json, os, runpy, socket, sys
+if not os.path.exists("taken"):
+    open("taken", "w").close()
+    taken = socket.create_server(("127.0.0.1", json.load(open(sys.argv[2]))["shell_port"]))
+runpy.run_module("ipykernel_launcher", run_name="__main__")
+"""
+
+
+def test_a_kernel_whose_port_was_taken_is_started_again(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    command = [sys.executable, "-c", PORT_TAKEN_ONCE, "-f", "{connection_file}"]
+    (tmp_path / "kernels/odd").mkdir(parents=True)
+    (tmp_path / "kernels/odd/kernel.json").write_text(json.dumps({"argv": command, "language": "python"}))
+    status, output = check(write(tmp_path, "open('taken').close()", kernelspec={"name": "odd"}))
+    assert (status, "No leaks found" in output) == (0, True), output
+
+
 @pytest.mark.parametrize(
     "content",
     [None, b"", b"{", b"[]", b"\xff\x00", b"[" * 10**5, b'{"nbformat": 4, "cells": [3]}', b'{"nbformat": 9}'],
