@@ -21,7 +21,6 @@ Lengths = dict[int, tuple[int, tuple[int, ...]]]
 Span = tuple[int | None, int | None]  # the first and the last of some cells
 MOST_CELLS = 10_000
 _MOST_CURVES = 12
-_MOST_OPTIMIZERS = 100
 _serials = itertools.count()  # A finding can outlast a reload, so a new history must not reuse a serial.
 
 
@@ -177,7 +176,8 @@ class History(Unwalked):
     touched: frozenset[str] = frozenset()  # the names that the latest cell's code mentions
     overwritten: frozenset[str] = frozenset()  # those of them that it assigns without reading them first
     rebound: frozenset[str] = frozenset()  # the names to which that cell has given a new value
-    stepped_in: dict[int, int] = field(default_factory=dict)  # the last cell, by the id of an optimizer
+    # By the id of an optimizer: the cell of its last step, and a reference that removes the entry with it.
+    _steps: dict[int, tuple[int, weakref.ref[Any]]] = field(default_factory=dict)
     shown: ShownFindings = field(default_factory=ShownFindings)
     library_notes: dict[str, Any] = field(default_factory=dict)  # see `Library.unnamed_objects`
 
@@ -192,10 +192,13 @@ class History(Unwalked):
 
     def note_step(self, optimizer: object) -> None:
         """It runs inside the user's training loop, on any thread."""
-        if len(self.stepped_in) > _MOST_OPTIMIZERS:
-            self.stepped_in = {}
-        if cell := self.cell:
-            self.stepped_in[id(optimizer)] = cell
+        if (cell := self.cell) and cell != self.stepped_in(optimizer):
+            forget = functools.partial(self._steps.pop, id(optimizer))
+            self._steps[id(optimizer)] = cell, weakref.ref(optimizer, forget)
+
+    def stepped_in(self, optimizer: object) -> int:
+        """The cell of its last step, or zero."""
+        return self._steps.get(id(optimizer), (0,))[0]
 
     def dropped_in_vain(self, least: int) -> list[DroppedName]:
         """The names that the running cell has dropped, though most of their buffers are still here."""

@@ -94,8 +94,8 @@ def _orphaned(snapshot: Snapshot, node: int, remedy: Remedy, dropped: DroppedNam
 def _stepped_in_vain(snapshot: Snapshot, optimizer: int, weights: set[int], since: int | None) -> int | None:
     """The cell of its last step, if that came after `weights` took over, and no other trained them."""
     objects, stepped_in = snapshot.objects, snapshot.history.stepped_in
-    cell = stepped_in.get(id(objects[optimizer]), 0)
-    others = (each for each in snapshot.optimizers if id(objects[each]) in stepped_in)
+    cell = stepped_in(objects[optimizer])
+    others = (each for each in snapshot.optimizers if stepped_in(objects[each]))
     if not weights or any(snapshot.trained_by(each) & weights for each in others):
         return None
     # Within one cell the order is unknown, but only training gives the new weights their gradients.
@@ -178,7 +178,7 @@ def find_replaced_optimizers(snapshot: Snapshot) -> Iterator[Diagnosis]:
         if dropped and schedulers:
             found.summary += f" `{snapshot.paths.to(min(schedulers))}` still schedules the old optimizer."
             found.advice = f"`{successor}` needs a scheduler of its own."
-            stepped_in = snapshot.history.stepped_in.get(id(snapshot.objects[(in_use or successors)[0]]), 0)
+            stepped_in = snapshot.history.stepped_in(snapshot.objects[(in_use or successors)[0]])
             used_in = (usage.used_in for usage in snapshot.usages(schedulers))
             found.is_training_bug = stepped_in >= (dropped.cell or 1) and stepped_in in used_in
         yield found

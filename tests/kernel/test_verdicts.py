@@ -79,6 +79,14 @@ STEPPED = {
     "in a later cell": ["model = Net(4)", "train(model, opt)"],
     "in the same cell": ["model = Net(4); train(model, opt)"],
     "by a scaler": ["model = Net(4)", "torch.amp.GradScaler('cpu', enabled=False).step(opt)"],
+    "beside an unused one at the address of one that was stepped": [
+        "model = Net(4); others = [torch.optim.SGD(model.parameters()) for _ in range(50)]",
+        "addresses = {id(each) for each in others if not each.step()}; others.clear(); gc.collect()\n"
+        "others = [object.__new__(torch.optim.SGD) for _ in range(20_000)]\n"
+        "others = next(each for each in others if id(each) in addresses)\n"
+        "others.__init__(model.parameters())",
+        "train(model, opt)",
+    ],
     "after a new layer": ["model[2] = nn.Linear(4, 1)", "train(model, opt)"],
 }
 
