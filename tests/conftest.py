@@ -86,6 +86,7 @@ def new_script(tmp_path, monkeypatch):
 
     monkeypatch.setattr(session.settings, "undo_folder", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    session.history.library_notes.clear()  # They are about an earlier test's heap.
     Script()  # its imports come first
     gc.collect()
     # This hides pytest's heap from every look. It stays frozen, so the next collection is quick.

@@ -73,7 +73,10 @@ class Library:
         return None
 
     def unnamed_objects(self, walk: Walk, notes: dict[str, Any]) -> Iterable[object]:
-        """Objects with buffers that `walk` may have missed. `notes` is kept from one snapshot to the next."""
+        """Objects with buffers that `walk` may have missed.
+
+        `notes` is kept from one snapshot to the next, unless a cell frees RAM that was in no buffer.
+        """
         return ()
 
     def roots(self, shell: Any) -> Iterable[Entry]:

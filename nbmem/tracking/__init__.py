@@ -119,6 +119,8 @@ class CellTracker(Unwalked):
         margin, self._margin = self._margin + thresholds.IMPORT_ERROR * (meter.imported - imported), 0
         if change is None:
             return
+        if change.gained - change.in_buffers <= -thresholds.WORTH_A_HEAP_SEARCH:
+            history.library_notes.clear()  # Unnamed objects can now grow without passing the earlier level.
         charged = opaque.account_for(history, scan, change, margin) if scan else 0
         if scan and charged:
             meter.explain(charged)

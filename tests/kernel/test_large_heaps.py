@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from support import needs_linux
+from support import needs_glibc, needs_linux
 from support.kernel import MIB, Kernel
-from support.limits import LimitedKernel
+from support.limits import LIGHT, LimitedKernel
 
 HOLDERS = "{h.name: [h.retained, h.reachable] for h in %s.holders if h.name in ('rows', 'other')}"
 
@@ -267,6 +267,16 @@ def test_the_first_search_for_arrays_is_made_only_if_ram_is_unexplained(in_libra
         assert (kernel.value("len(calls)"), "json.kept" in holders) == (searches, bool(in_library))
         kernel.run("json.later = np.ones(8 * 2**17)")
         assert "json.later" in kernel.value("[h.name for h in nbmem.report().holders]")
+
+
+@needs_glibc
+def test_unnamed_arrays_are_found_after_more_than_their_size_was_freed():
+    with LimitedKernel(*LIGHT) as kernel:
+        kernel.run("%load_ext nbmem\nimport ctypes, gc, numpy as np; gc.disable(); libc = ctypes.CDLL(None)")
+        kernel.run("libc.strdup.restype = ctypes.c_void_p; native = libc.strdup(b'x' * 2**26)")
+        assert kernel.report()["holders"] == []
+        kernel.cells("libc.free(ctypes.c_void_p(native));", "a = [np.ones(2**21)]; a.append(a); del a")
+        assert [each["retained"] for each in kernel.report()["holders"]] == [16 * MIB]
 
 
 def test_the_first_instance_of_a_class_of_tensors_is_found(notebook):
