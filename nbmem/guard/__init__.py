@@ -225,9 +225,10 @@ class Guard(Watcher):
         level = process.anonymous() + in_workers
         room = known[0].room - max(0, level - self._level_read) if known else 0
         is_stale = now - self._read_at >= min(_LONGEST_GAP, room / _FASTEST_GROWTH)
-        if is_stale or self._settings.guard != self._setting_read:
+        setting = self._settings.guard  # The main thread may change it while the limits are being read.
+        if is_stale or setting != self._setting_read:
             self._limits, self._read_at, self._level_read = self._ram.limits(level), now, level
-            self._setting_read = self._settings.guard
+            self._setting_read = setting
         gain = level - self._level_read
         return level, in_workers, [limit._replace(used=limit.used + gain) for limit in self._limits]
 
