@@ -8,12 +8,11 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from support import needs_glibc
 from support.course import CLAIMS, WRONG_ANSWERS, above
-from support.kernel import TIMEOUT, environment_in
+from support.kernel import environment_in, execute
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 LESSONS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
@@ -121,7 +120,7 @@ def test_a_lesson(lesson, tmp_path):
         notebook.cells += attempt(edited(solution, replacements), f"Hint: ... {hint}")
     notebook.cells += attempt(solution, "Solved.")
     environment = environment_in(str(tmp_path)) | {"CUDA_VISIBLE_DEVICES": ""}
-    NotebookClient(notebook, timeout=TIMEOUT).execute(cwd=FOLDER, env=environment)
+    execute(notebook, FOLDER, environment)
 
     ran = {cell.id: cell for cell in notebook.cells}
     cells = [ran[cell.id] for cell in cells]

@@ -15,7 +15,7 @@ def test_a_report_and_its_cleanup(notebook):
     report = notebook.run("%memreport").text
     assert report.startswith(f"{APART} is leaked") and f"safely frees {APART}." in report
     assert report.count("IPython keeps every result") == 1 and "The same cause as #1." in report
-    assert "96 MiB" not in report
+    assert not re.search(r"(?<![\d.])96 MiB", report.partition("Other processes")[0])
     assert notebook.run("%memclean").text.startswith("Freed 64 MiB of GPU memory and 32 MiB of RAM.")
 
 

@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from support import needs_linux
-from support.kernel import MIB, CellError
-from support.limits import LIGHT, LimitedKernel
+from support.kernel import MIB, CellError, eventually
+from support.limits import LIGHT, LimitedKernel, anonymous
 
 pytestmark = needs_linux
 START = """
@@ -119,12 +121,17 @@ def test_a_cell_that_swallows_the_error_is_stopped_again(kernel):
 def test_it_never_fires_between_cells_or_in_a_forked_child(kernel):
     kernel.run("%memguard 200MiB")
     kernel.run("""
-        rows, go = [], threading.Event()
+        rows = []
         def fill(into): into.extend(chunk() for _ in range(250))
-        thread = threading.Timer(0.3, fill, [rows]); thread.start()
+        def between_cells():
+            while not os.path.exists('start'): time.sleep(0.01)
+            fill(rows); os.remove('start')
+        thread = threading.Thread(target=between_cells); thread.start()
     """)
-    while kernel.process.memory_info().rss < 290 * MIB:
-        assert kernel.manager.is_alive()
+    start = Path(kernel.scratch.name, "start")
+    start.touch()
+    eventually(lambda: not start.exists())
+    assert anonymous(kernel.process.pid) > 250 * MIB
     kernel.run("%memguard on\nthread.join(); rows.clear()")
     kernel.run(
         "%memguard 200MiB\nchild = multiprocessing.get_context('fork').Process(target=fill, args=([],))"

@@ -1,4 +1,8 @@
-"""What the guard says: whom it blames, the command that it offers, and where its traceback ends."""
+"""What the guard says: whom it blames, the command that it offers, and where its traceback ends.
+
+The margins here are about 35 MiB, which growth at full speed can cross while the sampler waits for a core.
+So every loop is paced, and test_guard.py has the fast ones.
+"""
 
 import re
 
@@ -17,6 +21,9 @@ from torch import nn
 def chunk(mib=1):
     time.sleep(0.003 * mib)
     return np.ones(mib * 2**17)
+
+def pace(count, every):
+    count % every or time.sleep(0.003)
 
 def fill(into):
     while True: into.append(chunk())
@@ -152,12 +159,15 @@ LEAKS = {
         "%memclean feats",
     ),
     "small objects": (
-        "rows = []\nwhile True: rows.append([str(len(rows))] * 40)",
+        "rows = []\nwhile True: rows.append([str(len(rows))] * 40); pace(len(rows), 4000)",
         "%memclean rows --no-undo",
     ),
-    "many tensors": ("rows = []\nwhile True: rows.append(torch.ones(2**13))", "%memclean rows --no-undo"),
+    "many tensors": (
+        "rows = []\nwhile True: rows.append(torch.ones(2**13)); pace(len(rows), 32)",
+        "%memclean rows --no-undo",
+    ),
     "text": (
-        "rows = []\nwhile True: rows.append('é' * 2**17 + str(len(rows))); time.sleep(1e-4)",
+        "rows = []\nwhile True: rows.append('é' * 2**17 + str(len(rows))); pace(len(rows), 8)",
         "%memclean rows --no-undo",
     ),
     "graphs": (f"{TINY}while True: losses.append(m(x).mean())", "%memclean losses --no-undo"),
@@ -213,13 +223,15 @@ def test_a_stop_after_a_small_cell_has_a_command_too(kernel):
 
 FOREIGN_FRAME = r"nbmem/|skipping hidden|File .*site-packages"
 STOPS = {
-    "in a library": "rows = []\nwhile True: rows.append(np.ones(2**15))",
+    "in a library": "rows, noise = [], np.random.rand(2**16)\n"
+    "while True: rows.append(np.sort(noise, kind='stable'))",
     "swallowed": "rows = []\nwhile True:\n  try: fill(rows)\n  except Exception: pass",
     "in a handler": "rows = []\ntry: fill(rows)\nexcept MemoryError: fill(rows)",
     "after a save": "rows = []\nwhile True:\n  with open('saved', 'wb') as f: rows.append(chunk())",
     "before a step": "m = nn.Linear(3000, 3000); m(torch.ones(3000)).sum().backward()\n"
     "torch.optim.Adam(m.parameters()).step()",
-    "in a hook of nbmem": "%%memtrack --lines\nrows = []\nwhile True: rows.append(torch.ones(2**18))",
+    "in a hook of nbmem": "%%memtrack --lines\nrows = []\n"
+    "while True: rows.append(torch.ones(2**18)); [torch.ones(1) for _ in range(50)]",
 }
 
 
@@ -241,7 +253,7 @@ def test_in_every_mode_of_tracebacks(kernel):
     kernel.limit(150)
     for mode in ("Plain", "Verbose", "Docs", "Minimal"):
         kernel.run(f"%xmode {mode}")
-        outcome = stop(kernel, "rows = []\nwhile True: rows.append(np.ones(2**17))")
+        outcome = stop(kernel, "rows = []\nwhile True: rows.append(np.ones(2**17)); pace(len(rows), 1)")
         assert not re.search(FOREIGN_FRAME, outcome.traceback)
         kernel.run("%memclean rows --no-undo")
 

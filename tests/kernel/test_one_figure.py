@@ -35,7 +35,8 @@ def mib(pattern, text):
 
 def assert_all_say(kernel, level):
     report = kernel.run("%memreport").text
-    parts = re.findall(r"([\d.]+) MiB", report.partition("]\n")[2].splitlines()[0])
+    legend = re.search(r"\]\n((?: +[\d.]+ .*\n)+)", report)[1]  # It can take several lines.
+    parts = re.findall(r"([\d.]+) MiB", legend)
     figures = [
         mib("RAM  {} used of 600 MiB", report),
         sum(map(float, parts)),

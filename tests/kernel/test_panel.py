@@ -7,10 +7,9 @@ import sys
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
-from support.kernel import Kernel, environment_in
-from support.widgets import WIDGET_TYPE, Widgets
+from support.kernel import Kernel, environment_in, execute
+from support.widgets import WIDGET_TYPE, Widgets, clean_a_then_b
 
 WATCHED = "data = mib(4); watch = weakref.ref(data.untyped_storage())"
 STALE_OPTIMIZER = """
@@ -53,8 +52,7 @@ def test_an_action_that_loses_something_needs_confirming(notebook, panel):
 
 
 def test_a_double_click_on_undo_takes_back_one_cleanup(notebook, panel):
-    notebook.cells("a = mib(1); b = mib(2)", "%memclean a", "%memclean b")
-    panel.expect("No variable holds much yet")
+    clean_a_then_b(notebook, panel)
     undo = panel.click("Undo")
     panel.until(lambda: panel.rows("holder"))
     panel.click(undo, after=0.15)
@@ -300,7 +298,7 @@ def test_it_can_be_opened_again_after_all_widgets_were_closed(notebook, panel):
 def test_nbconvert_and_the_terminal_get_the_static_report(tmp_path):
     code = "%load_ext nbmem\nimport numpy; data = numpy.ones(2**20)\n%mempanel"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
-    NotebookClient(notebook, timeout=300).execute(cwd=tmp_path, env=environment_in(str(tmp_path)))
+    execute(notebook, tmp_path, environment_in(str(tmp_path)))
     (output,) = notebook.cells[0].outputs
     assert WIDGET_TYPE not in output.data
     assert "8.0 MiB" in output.data["text/html"]

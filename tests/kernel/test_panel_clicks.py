@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.kernel import MIB
-from support.widgets import Widgets
+from support.widgets import Widgets, clean_a_then_b
 
 STALE_OPTIMIZER = """
 model = nn.Linear(512, 512, bias=False); optimizer = torch.optim.Adam(model.parameters())
@@ -177,18 +177,14 @@ def test_a_late_click_on_a_finding_that_has_grown_leaves_it_alone(notebook, pane
 
 
 def test_a_late_undo_cannot_take_back_a_newer_cleanup(notebook, panel):
-    notebook.cells("a = mib(1); b = mib(2)", "%memclean a")
-    undo = panel.find("Undo")
-    notebook.run("%memclean b")
-    panel.expect("No variable holds much yet")
+    undo = clean_a_then_b(notebook, panel)
     panel.click(undo)
     panel.expect("Nothing was undone")
     assert not defined(notebook, "a", "b")
 
 
 def test_undo_clicked_twice_during_a_cell_takes_back_one_cleanup(notebook, panel):
-    notebook.cells("a = mib(1); b = mib(2)", "%memclean a", "%memclean b")
-    panel.expect("No variable holds much yet")
+    clean_a_then_b(notebook, panel)
     undo = panel.find("Undo")
     with panel.during_cell():
         panel.click(undo)

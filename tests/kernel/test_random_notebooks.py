@@ -104,4 +104,6 @@ def test_no_later_cell_can_tell(shared_kernel, totals, seed):
                 assert now.values.get(name, value if may_be_removed else None) == value, f"{story}\n{name}"
             totals["cells"] += 1
             if chance.random() < share:
-                totals[clean.__name__] += clean(kernel, chance, sorted(now.values))
+                # How often an action draws depends on the collector, which must not change the later ones.
+                own_chance = random.Random(chance.random())
+                totals[clean.__name__] += clean(kernel, own_chance, sorted(now.values))

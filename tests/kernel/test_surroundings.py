@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.forked import ForkedKernel
-from support.kernel import MIB, Kernel, environment_in
+from support.kernel import MIB, Kernel, environment_in, eventually
 
 MODEL = "model = nn.Sequential(nn.Linear(512, 512, bias=False), nn.ReLU()); x = torch.ones(1024, 512)"
 
@@ -123,14 +123,14 @@ def test_loading_twice_reloading_and_unloading_leave_nothing():
         [thread.name for thread in threading.enumerate() if "nbmem" in thread.name],
     ]"""
     with Kernel() as kernel:
-        kernel.run("import signal, threading, time; shell = get_ipython()\n%config\n%time pass")
+        kernel.run("import signal, threading; shell = get_ipython()\n%config\n%time pass")
         before = kernel.value(state)
         kernel.cells(
             "%load_ext nbmem", "%load_ext nbmem", "%reload_ext nbmem", "%mempanel", "%reload_ext nbmem"
         )
         assert kernel.run("%%memtrack\npass").text.count("RAM") == 1
-        kernel.cells("%unload_ext nbmem", "time.sleep(0.2)")
-        assert kernel.value(state) == before
+        kernel.run("%unload_ext nbmem")
+        eventually(lambda: kernel.value(state) == before)  # The sampler takes a moment to end.
 
 
 def test_a_kernel_in_which_torch_is_never_imported():

@@ -4,7 +4,7 @@ import pytest
 
 from support import needs_glibc
 from support.forked import ForkedKernel
-from support.kernel import MIB, Kernel
+from support.kernel import MIB, Kernel, eventually
 
 
 def made_in(notebook):
@@ -262,8 +262,8 @@ HOOKS = """[
     sum('nbmem' in type(each).__module__ for each in get_ipython().configurables),
     sorted(get_ipython().magics_manager.magics['line']),
     sorted(get_ipython().magics_manager.magics['cell']),
-    sum(thread.name.startswith('nbmem') for thread in __import__('threading').enumerate()),
 ]"""
+THREADS = "sum(thread.name.startswith('nbmem') for thread in __import__('threading').enumerate())"
 
 
 def test_loading_is_silent_and_light_and_unloading_leaves_nothing():
@@ -275,8 +275,10 @@ def test_loading_is_silent_and_light_and_unloading_leaves_nothing():
         assert kernel.value("sorted({'torch', 'matplotlib', 'numpy'} & set(__import__('sys').modules))") == []
         kernel.cells("%reload_ext nbmem", "%load_ext nbmem")
         assert kernel.value(HOOKS) == loaded != before
+        eventually(lambda: kernel.value(THREADS) == 1)  # An earlier cell's sampler takes a moment to end.
         kernel.run("%unload_ext nbmem")
         assert kernel.value(HOOKS) == before
+        eventually(lambda: kernel.value(THREADS) == 0)
 
         kernel.run("import numpy as np; old = np.ones(2**20)")
         loading = kernel.run("%load_ext nbmem\nnew = np.ones(2**20)")

@@ -108,3 +108,16 @@ class Widgets:
             yield
         finally:
             running.unlink()
+
+
+def clean_a_then_b(notebook, panel):
+    """Two cleanups, each of which the panel has shown. Returns the Undo button of the first."""
+    notebook.run("a = mib(1); b = mib(2)")
+    panel.until(lambda: len(panel.rows("holder")) == 2)
+    notebook.run("%memclean a")
+    panel.until(lambda: len(panel.rows("holder")) == 1)
+    undo = panel.find("Undo")
+    notebook.run("%memclean b")
+    panel.expect("No variable holds much yet")
+    panel.until(lambda: panel.find("Undo") != undo)
+    return undo

@@ -1,14 +1,13 @@
 """Windows Python under Wine, which `tests/windows/setup` builds."""
 
 import os
-import secrets
 import subprocess
 from pathlib import Path
 
 import pytest
-from jupyter_client import BlockingKernelClient, write_connection_file
+from jupyter_client import BlockingKernelClient
 
-from support.kernel import TIMEOUT, Kernel, connect, environment_in
+from support.kernel import TIMEOUT, Kernel, connect, environment_in, eventually
 
 _PROJECT = Path(__file__).parents[2]
 
@@ -66,12 +65,13 @@ class WindowsKernel(Kernel):
     def _start(self, folder, variables):
         file = Path(folder, "kernel.json")
         command = [*python_command(), "-m", "ipykernel_launcher", "-f", windows_path(file)]
-        write_connection_file(str(file), ip="127.0.0.1", key=secrets.token_hex().encode())
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         process = subprocess.Popen(command, env=_environment(folder, variables), cwd=folder, **quiet)
         self.pid, client = process.pid, BlockingKernelClient()
-        client.load_connection_file(str(file))
         try:
+            # The kernel chooses its own ports, since another test could take ones that were chosen for it.
+            eventually(lambda: process.poll() is not None or (file.exists() and "}" in file.read_text()))
+            client.load_connection_file(str(file))
             connect(client, hb=False)
         except BaseException:
             process.kill()

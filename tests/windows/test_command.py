@@ -1,10 +1,8 @@
 """The `nbmem` command, and a script, on Windows Python, under Wine."""
 
-import time
-
 import nbformat
 
-from support.kernel import MIB, TIMEOUT
+from support.kernel import MIB, eventually
 from support.windows import run_python
 
 KILLED = """
@@ -20,10 +18,7 @@ def test_no_copy_for_undo_is_left_on_disk_after_a_kill(tmp_path):
     done = run_python(tmp_path, "-c", KILLED)
     assert done.returncode != 0 and int(done.stdout) >= 8 * MIB, done.stderr
     (folder,) = tmp_path.glob("nbmem/undo-*")  # A normal end would have removed it.
-    deadline = time.monotonic() + TIMEOUT
-    while [path.name for path in folder.iterdir()] != [".nbmem"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    eventually(lambda: [path.name for path in folder.iterdir()] == [".nbmem"])
 
 
 def test_check_prints_a_cell_that_the_code_page_lacks(tmp_path):
