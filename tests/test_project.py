@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import nbmem
+from nbmem import cli
 from support.kernel import Kernel
 from support.selections import PINS, QUICK, SLOW_UNITS
 
@@ -73,10 +74,11 @@ def test_the_reference_has_every_setting():
     assert set(re.findall(r"`(\w+)`", first_column)) == set(re.findall(r"^Nbmem\.(\w+)=", listed, re.M))
 
 
-def test_the_reference_has_every_flag_of_the_command():
-    helps = ([sys.executable, "-m", "nbmem", command, "--help"] for command in ("check", "top", "doctor"))
-    usage = "".join(subprocess.check_output(each, text=True) for each in helps)
-    assert flags_in(section("The command")) == flags_in(usage) - {"-h", "--help"}
+def test_the_reference_has_every_flag_of_the_command(capsys):
+    for command in ("check", "top", "doctor"):
+        with pytest.raises(SystemExit, match="0"):
+            cli.main([command, "--help"])
+    assert flags_in(section("The command")) == flags_in(capsys.readouterr().out) - {"-h", "--help"}
 
 
 def test_the_reference_has_every_public_name():

@@ -42,14 +42,16 @@ def titled(notebook):
 
 
 def test_the_title_blames_the_cell_that_raised_the_peak(notebook):
+    notebook.run("import time; a = mib(100); time.sleep(0.3); del a")
     raising, *_ = notebook.cells("a = mib(400)", "b = mib(2)", "pass", "del a, b")
     assert re.fullmatch(
         rf"RAM (peaked at|rose to at least) [\d.]+ .iB in cell {raising.count}", titled(notebook)
     )
     marks = notebook.value(
-        "[x for line in figure.axes[0].lines if 'peak' in line.get_label() for x in line.get_xdata()]"
+        "[int(x) for line in figure.axes[0].lines if 'peak' in line.get_label() for x in line.get_xdata()]"
     )
-    assert len(notebook.value("nbmem.cells().to_dict()")["cells"]) - 4 not in marks  # That is the `del`.
+    last_del = len(notebook.value("nbmem.cells().to_dict()")["cells"]) - 4
+    assert last_del - 4 in marks and last_del not in marks
 
 
 def test_a_peak_from_before_loading_is_blamed_on_no_cell(notebook):

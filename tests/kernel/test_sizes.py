@@ -46,7 +46,7 @@ COUNTED = {
     "bytearray": "bytearray(os.urandom(2**24))",
     "str": "os.urandom(2**23).hex()",
     "BytesIO": "io.BytesIO(os.urandom(2**24))",
-    "array": "array.array('b', os.urandom(2**24))",
+    "array": "array.array('b', os.urandom(2**24))[:]",  # The copy has no spare capacity.
     "many bytes": "[os.urandom(2**18) for _ in range(2**6)]",
     "a view of bytes": "np.frombuffer(os.urandom(2**24), 'uint8')",
 }
