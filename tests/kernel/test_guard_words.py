@@ -1,7 +1,7 @@
 """What the guard says: whom it blames, the command that it offers, and where its traceback ends.
 
 The margins here are about 35 MiB, which growth at full speed can cross while the sampler waits for a core.
-So every loop is paced, and test_guard.py has the fast ones.
+So the loops grow slowly, and test_guard.py has the fast ones.
 """
 
 import re
@@ -253,7 +253,7 @@ def test_in_every_mode_of_tracebacks(kernel):
     kernel.limit(150)
     for mode in ("Plain", "Verbose", "Docs", "Minimal"):
         kernel.run(f"%xmode {mode}")
-        outcome = stop(kernel, "rows = []\nwhile True: rows.append(np.ones(2**17)); pace(len(rows), 1)")
+        outcome = stop(kernel, "rows = []\nwhile True: rows.append(chunk())")
         assert not re.search(FOREIGN_FRAME, outcome.traceback)
         kernel.run("%memclean rows --no-undo")
 

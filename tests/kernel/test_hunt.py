@@ -189,8 +189,10 @@ def test_every_option_works_with_await(notebook, options, expected):
     notebook.run("async def make():\n    await asyncio.sleep(0.01)\n    data = mib(8)\n    return data")
     cell = f"%%memtrack {options}\nrows.append(await make())\nextra = 40\nawait asyncio.sleep(0, 41)"
     outcome = notebook.run(cell, raises="Error" in expected)
-    # Lines and peaks are measured in the whole process, where the event loop also allocates a little.
-    text = re.sub(r"\d+\.\d(?= MiB)", lambda size: f"{float(size[0]):.0f}.0", outcome.text + outcome.error)
+    text = outcome.text + outcome.error
+    if options.startswith(("--lines", "-f", "--max-peak")):
+        # These are measured in the whole process, where the event loop also allocates a little.
+        text = re.sub(r"\d+\.\d(?= MiB)", lambda size: f"{float(size[0]):.0f}.0", text)
     assert text.count(expected) == 1
     assert notebook.value("[len(rows), sys.gettrace() is None]") == [4 if "repeat" in options else 1, True]
 

@@ -148,6 +148,19 @@ def test_workers_count_their_own_pages_and_not_the_shared_ones():
     assert 95 * MIB < added < 100 * MIB + len(shared) / 4
 
 
+@needs_glibc
+def test_malloc_cache_predicts_the_trim_and_then_falls(notebook):
+    notebook.cells("small = [torch.ones(2**13) for _ in range(8000)]", "kept = small[::100]; del small")
+    cached = notebook.report()["devices"]["cpu"]["cached"]
+    resident = "__import__('psutil').Process().memory_info().rss"
+    before = notebook.value(resident)
+    notebook.run("%memclean")
+    returned = before - notebook.value(resident)
+    assert returned > 200 * MIB
+    assert cached == pytest.approx(returned, rel=0.15)
+    assert notebook.report()["devices"]["cpu"]["cached"] < cached / 8
+
+
 BLOCKS = """
 import ctypes, mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -177,7 +190,7 @@ assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), 2**25, mmap.PROT_R
     ],
     ids=["alone", "beside a library's mapping", "in a thread", "after a thread gave its own back"],
 )
-def test_malloc_cache_predicts_the_trim_and_then_falls(cells):
+def test_malloc_cache_counts_each_heap_and_nothing_else(cells):
     with LimitedKernel(*LIGHT) as kernel:
         kernel.cells("%load_ext nbmem", "%memclean", BLOCKS, *cells)
         cached = kernel.report()["devices"]["cpu"]["cached"]
