@@ -120,7 +120,8 @@ class CellTracker(Unwalked):
         if change is None:
             return
         if change.gained - change.in_buffers <= -thresholds.WORTH_A_HEAP_SEARCH:
-            history.library_notes.clear()  # Unnamed objects can now grow without passing the earlier level.
+            # The search for unnamed arrays waits for RAM to pass its last level, which is now too high.
+            history.library_notes.clear()
         charged = opaque.account_for(history, scan, change, margin) if scan else 0
         if scan and charged:
             meter.explain(charged)

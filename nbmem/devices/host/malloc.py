@@ -135,7 +135,7 @@ def _heaps() -> Iterator[tuple[int, int]]:
 
 
 def _read_words(address: int, count: int) -> tuple[int, ...]:
-    """Reading through /proc cannot crash on a bad address. That gives zeros."""
+    """Zeros if the address cannot be read. It goes through /proc, so that a bad address cannot crash."""
     words = struct.Struct(f"{count}N")
     try:
         with open("/proc/self/mem", "rb", buffering=0) as memory:
